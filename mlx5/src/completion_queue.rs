@@ -1,0 +1,305 @@
+//! The completion ring: polling, arming and purging.
+
+use std::mem::offset_of;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use bareverbs_uverbs::{Attendant, CqRequest, DriverData, Mapping, Object};
+
+use crate::abi::{self, cq_flag};
+use crate::backing::{Backing, map_ring};
+use crate::cqe::{Cqe, NEVER_WRITTEN, op_own};
+use crate::record::{Record, Word};
+use crate::uar::Location;
+use crate::{Context, CqIndex, Error, Result, barrier, mmio};
+
+/// The largest ring of any ConnectX.
+const MAX_ENTRIES: u32 = 1 << 22;
+
+/// The size of a ring's entries.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub enum CqeSize {
+    /// One [`Cqe`].
+    #[default]
+    Bytes64 = 64,
+    /// 64 bytes of room for data, and then a [`Cqe`].
+    Bytes128 = 128,
+}
+
+/// What a completion queue is created with.
+#[derive(Debug, Default, Clone, Copy)]
+#[non_exhaustive]
+pub struct CqOptions<'a> {
+    /// Its capacity and where its events go.
+    pub request: CqRequest<'a>,
+    /// The size of its entries.
+    pub entry_size: CqeSize,
+}
+
+/// Where the entries are. A [`CqMemory`] keeps them mapped.
+#[derive(Debug, Clone, Copy)]
+struct Ring {
+    /// The CQE within the first entry.
+    first: NonNull<Cqe>,
+    entries: u32,
+    stride: usize,
+}
+
+// SAFETY: it points into a mapping, which belongs to no thread.
+unsafe impl Send for Ring {}
+// SAFETY: as above; the callers of its methods settle who may touch an entry.
+unsafe impl Sync for Ring {}
+
+impl Ring {
+    #[inline(always)]
+    fn cqe(&self, index: CqIndex) -> NonNull<Cqe> {
+        // SAFETY: the slot is inside the ring.
+        unsafe { self.first.byte_add(index.slot(self.entries) * self.stride) }
+    }
+
+    #[inline(always)]
+    fn op_own(&self, index: CqIndex) -> &AtomicU8 {
+        // SAFETY: the byte is inside the ring.
+        unsafe { self.cqe(index).byte_add(offset_of!(Cqe, op_own)).cast().as_ref() }
+    }
+
+    /// The entry at `index`, if the device has written it on that lap.
+    #[inline(always)]
+    fn ready(&self, index: CqIndex) -> Option<NonNull<Cqe>> {
+        let cqe = self.cqe(index);
+        let last_byte = self.op_own(index).load(Ordering::Acquire);
+        if last_byte & op_own::OWNER != index.owner_bit(self.entries) || last_byte >= NEVER_WRITTEN {
+            return None;
+        }
+        barrier::from_device();
+        Some(cqe)
+    }
+}
+
+#[derive(Debug)]
+struct CqMemory {
+    mapping: Mapping,
+    ring: Ring,
+    record: Record,
+    arm_register: Location,
+    number: u32,
+}
+
+/// Keeps a completion queue alive, and lets other threads attach queue pairs to it.
+#[derive(Debug, Clone)]
+pub struct CqHandle(Arc<Backing<CqMemory>>);
+
+impl CqHandle {
+    /// The kernel's object.
+    pub fn object(&self) -> &Object {
+        &self.0.object
+    }
+
+    /// The device's number for the queue.
+    pub fn number(&self) -> u32 {
+        self.0.number
+    }
+
+    /// The size of the ring. One entry of it is never used.
+    pub fn entries(&self) -> u32 {
+        self.0.ring.entries
+    }
+
+    /// Whether the poller has yet to consume the entry at `index`, which the device has written.
+    pub fn is_unconsumed(&self, index: CqIndex) -> bool {
+        index.since(self.consumed()) < self.entries()
+    }
+
+    /// The last unconsumed entry of a queue pair that has been stopped. It only reads, so another thread may
+    /// poll meanwhile, but none may [purge](CompletionQueue::purge).
+    pub fn last_entry_of(&self, user_index: u32) -> Option<CqIndex> {
+        let (ring, start, mut last) = (&self.0.ring, self.consumed(), None);
+        for index in (0..ring.entries).map(|step| start.plus(step)) {
+            match ring.ready(index) {
+                // SAFETY: the entry is in the ring. If the poller passes it, the device may rewrite it under
+                // this volatile read, and then the answer no longer matters.
+                Some(cqe) if unsafe { cqe.read_volatile() }.user_index() == user_index => last = Some(index),
+                None if self.is_unconsumed(index) && ring.ready(index).is_none() => break,
+                _ => {}
+            }
+        }
+        last.filter(|&index| self.is_unconsumed(index))
+    }
+
+    fn consumed(&self) -> CqIndex {
+        CqIndex::new(self.0.record.words[0].load())
+    }
+}
+
+/// The polling side of a completion queue.
+#[derive(Debug)]
+pub struct CompletionQueue {
+    ring: Ring,
+    consumer: CqIndex,
+    consumer_record: Word,
+    /// The events read from the channel so far. The device ignores an arm that states another number.
+    events: u32,
+    attendant: Option<Arc<dyn Attendant>>,
+    handle: CqHandle,
+}
+
+impl CompletionQueue {
+    /// Creates a completion queue.
+    pub fn new(context: &Context, options: &CqOptions<'_>) -> Result<Self> {
+        context.uverbs().check_process("create a completion queue")?;
+        Error::check_limit(
+            "the completion queue's capacity",
+            options.request.capacity.into(),
+            MAX_ENTRIES - 1,
+        )?;
+        let (entries, stride) =
+            ((options.request.capacity.max(1) + 1).next_power_of_two(), options.entry_size as usize);
+        let (mapping, record) = (map_ring(entries as usize * stride)?, context.records.take()?);
+        let ring = Ring { first: mapping.at(stride - size_of::<Cqe>()).cast(), entries, stride };
+        // An entry of zeros would read as a successful send.
+        (0..entries).for_each(|slot| ring.op_own(CqIndex::new(slot)).store(NEVER_WRITTEN, Ordering::Relaxed));
+
+        let arm_register = context.uars.arm_register();
+        Error::check_limit("the UAR's number", arm_register.uar_id().into(), u16::MAX)?;
+        let private = abi::CreateCq {
+            buf_addr: mapping.address(),
+            db_addr: record.address(),
+            cqe_size: stride as u32,
+            flags: cq_flag::UAR_PAGE_INDEX,
+            uar_page_index: arm_register.uar_id() as u16,
+            ..Default::default()
+        };
+        // The kernel adds one and rounds up, so asking for `entries` would double the ring.
+        let request = CqRequest { capacity: entries - 1, ..options.request };
+        let mut response = abi::CreateCqResponse::default();
+        // SAFETY: the backing keeps the ring and the record until the queue has been destroyed.
+        let object =
+            unsafe { context.uverbs().create_cq(&request, DriverData::new(&private, &mut response)) }
+                .map_err(|cause| Error::Ring { bytes: mapping.size(), cause })?;
+
+        let (attendant, consumer_record) = (object.attendant(), record.words[0]);
+        let memory = CqMemory { mapping, ring, record, arm_register, number: response.cqn };
+        let handle = CqHandle(Arc::new(Backing::new(object, memory, |_| Ok(()))));
+        Ok(Self { ring, consumer: CqIndex::default(), consumer_record, events: 0, attendant, handle })
+    }
+
+    /// The handle through which queue pairs are attached.
+    pub fn handle(&self) -> &CqHandle {
+        &self.handle
+    }
+
+    /// The position of the next entry.
+    #[inline(always)]
+    pub fn consumer_index(&self) -> CqIndex {
+        self.consumer
+    }
+
+    /// The ring's memory.
+    pub fn ring_memory(&self) -> NonNull<[u8]> {
+        let mapping = &self.handle.0.mapping;
+        NonNull::slice_from_raw_parts(mapping.start(), mapping.size())
+    }
+
+    /// The big-endian consumer index, which the arm word follows.
+    pub fn doorbell_record(&self) -> NonNull<u32> {
+        self.consumer_record.as_ptr()
+    }
+
+    /// The next entry, if the device has written it. It stays the next until it is [consumed](Self::consume).
+    #[inline(always)]
+    pub fn peek(&self) -> Option<&Cqe> {
+        // SAFETY: the device leaves an entry alone until it is consumed, which needs `&mut self`.
+        self.ring.ready(self.consumer).map(|cqe| unsafe { cqe.as_ref() })
+    }
+
+    /// Hands the next entry back to the device.
+    ///
+    /// # Safety
+    /// [`peek`](Self::peek) has returned it.
+    #[inline(always)]
+    pub unsafe fn consume(&mut self) {
+        let consumer = self.consumer.plus(1);
+        self.consumer = consumer;
+        barrier::from_device();
+        self.consumer_record.store(consumer.get());
+    }
+
+    /// Lends this thread to a software device, which may write entries. Returns `false` on hardware.
+    #[inline(always)]
+    pub fn idle(&self) -> bool {
+        self.attendant.as_ref().inspect(|attendant| attendant.idle()).is_some()
+    }
+
+    /// Consumes and returns the next entry, if there is one.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Option<Cqe> {
+        let cqe = *self.peek().or_else(|| if self.idle() { self.peek() } else { None })?;
+        // SAFETY: the entry has been seen.
+        unsafe { self.consume() };
+        Some(cqe)
+    }
+
+    /// Asks for one event on the completion channel, at the next entry or the next solicited or failed one.
+    /// Poll again afterwards: an entry may have arrived just before. It does nothing in a forked child.
+    pub fn arm(&mut self, solicited_only: bool) {
+        let memory = &self.handle.0;
+        if !memory.object.context().process().is_current() {
+            return;
+        }
+        let command = (self.events & 3) << 28 | u32::from(solicited_only) << 24 | self.consumer.get();
+        memory.record.words[1].store(command);
+        barrier::wc_start();
+        let (register, word) =
+            (memory.arm_register.pointer(), u64::from(command) << 32 | u64::from(memory.number));
+        // SAFETY: the register is mapped and aligned.
+        unsafe { mmio::write_word(register, word.to_be()) };
+        barrier::flush_writes();
+        if let Some(attendant) = &self.attendant {
+            attendant.doorbell(register.as_ptr().expose_provenance(), word.to_be_bytes(), size_of::<u64>());
+        }
+    }
+
+    /// Records that one of this queue's events has been read from the channel.
+    pub fn count_event(&mut self) {
+        self.events = self.events.wrapping_add(1);
+    }
+
+    /// Removes and returns the entries that `unwanted` picks. The others keep their order.
+    pub fn purge(&mut self, mut unwanted: impl FnMut(&Cqe) -> bool) -> Vec<Cqe> {
+        let (ring, start) = (self.ring, self.consumer);
+        let ready =
+            (0..ring.entries).take_while(|&step| ring.ready(start.plus(step)).is_some()).count() as u32;
+        let mut removed = Vec::new();
+        for step in (0..ready).rev() {
+            // SAFETY: the entry is ready, and not yet overwritten by this walk.
+            let cqe = unsafe { ring.cqe(start.plus(step)).read() };
+            if unwanted(&cqe) {
+                removed.push(cqe);
+            } else if !removed.is_empty() {
+                // SAFETY: both entries are ready, so the device leaves them alone.
+                unsafe { self.move_entry(start.plus(step), start.plus(step + removed.len() as u32)) };
+            }
+        }
+        self.consumer = start.plus(removed.len() as u32);
+        barrier::from_device();
+        barrier::to_device();
+        self.consumer_record.store(self.consumer.get());
+        removed.reverse();
+        removed
+    }
+
+    /// # Safety
+    /// The two entries differ, and software owns both.
+    unsafe fn move_entry(&mut self, from: CqIndex, to: CqIndex) {
+        let (ring, before_cqe) = (self.ring, self.ring.stride - size_of::<Cqe>());
+        // SAFETY: each entry begins that far before its CQE, and the caller owns both.
+        unsafe {
+            let [source, target] = [from, to].map(|index| ring.cqe(index).cast::<u8>().sub(before_cqe));
+            target.copy_from_nonoverlapping(source, ring.stride);
+        }
+        // The destination may lie on the next lap.
+        let moved = ring.op_own(to).load(Ordering::Relaxed);
+        ring.op_own(to).store(moved & !op_own::OWNER | to.owner_bit(ring.entries), Ordering::Relaxed);
+    }
+}

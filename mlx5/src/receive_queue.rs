@@ -1,0 +1,86 @@
+//! The receive ring. It has no doorbell: the device reads its record when a message arrives.
+
+use std::ptr::NonNull;
+
+use crate::record::Word;
+use crate::wqe::{DataSegment, UNIT_BYTES};
+use crate::{QpHandle, WqeCounter, barrier};
+
+/// The ring of a queue pair's receives. It neither counts room nor remembers requests.
+#[derive(Debug)]
+pub struct ReceiveQueue {
+    ring: NonNull<u8>,
+    entry_mask: u16,
+    next: WqeCounter,
+    stride: usize,
+    record: Word,
+    owner: QpHandle,
+}
+
+// SAFETY: the pointer is into a mapping that `owner` keeps.
+unsafe impl Send for ReceiveQueue {}
+// SAFETY: a shared reference writes nothing.
+unsafe impl Sync for ReceiveQueue {}
+
+impl ReceiveQueue {
+    pub(crate) fn new(owner: &QpHandle) -> Self {
+        let memory = &owner.0;
+        Self {
+            ring: memory.rings.start(),
+            entry_mask: memory.geometry.receive_entries.saturating_sub(1) as u16,
+            next: WqeCounter::default(),
+            stride: memory.geometry.receive_stride as usize,
+            record: memory.record.words[0],
+            owner: owner.clone(),
+        }
+    }
+
+    /// The position of the next WQE, which its CQE will name.
+    #[inline(always)]
+    pub fn next_counter(&self) -> WqeCounter {
+        self.next
+    }
+
+    /// The ring's memory.
+    pub fn ring_memory(&self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.ring, self.owner.geometry().send_offset())
+    }
+
+    /// The big-endian word from which the device reads how far the ring is filled.
+    pub fn doorbell_record(&self) -> NonNull<u32> {
+        self.record.as_ptr()
+    }
+
+    /// Posts one receive. Empty segments are left out.
+    ///
+    /// # Safety
+    /// - The queue pair is not in RESET, and the ring and the completion queue have room.
+    /// - There are no more segments than were [granted](crate::Geometry::granted).
+    /// - The device may write their memory until the WQE has completed.
+    #[inline(always)]
+    pub unsafe fn post(&mut self, segments: &[DataSegment]) {
+        let offset = usize::from(self.next.get() & self.entry_mask) * self.stride;
+        // SAFETY: the mask keeps the entry inside the ring.
+        let entry = unsafe { self.ring.add(offset) }.cast::<DataSegment>();
+        let mut used = 0;
+        for segment in segments.iter().filter(|segment| !segment.is_empty()) {
+            // SAFETY: the caller guarantees that the segments fit an entry that the device is not reading.
+            unsafe { entry.add(used).write(*segment) };
+            used += 1;
+        }
+        if used * UNIT_BYTES < self.stride {
+            // SAFETY: the entry has room for one more.
+            unsafe { entry.add(used).write(DataSegment::END_OF_LIST) };
+        }
+        let next = self.next.plus(1);
+        self.next = next;
+        barrier::to_device();
+        self.record.store(next.get().into());
+    }
+
+    /// Forgets every WQE, as the device does in a reset.
+    pub(crate) fn restart(&mut self) {
+        self.next = WqeCounter::default();
+        self.record.store(0);
+    }
+}

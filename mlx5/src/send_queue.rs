@@ -1,0 +1,256 @@
+//! The send ring and its doorbell.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use bareverbs_uverbs::Attendant;
+
+use crate::mmio::{self, Block};
+use crate::record::Word;
+use crate::wqe::{BLOCK_BYTES, Data, MAX_UNITS, Request, RingWriter, UNIT_BYTES, flag};
+use crate::{QpHandle, WqeCounter, barrier};
+
+const UNITS_PER_BLOCK: usize = BLOCK_BYTES / UNIT_BYTES;
+
+/// The ring of a queue pair's sends. It neither counts room nor remembers requests.
+#[derive(Debug)]
+pub struct SendQueue {
+    ring: NonNull<Block>,
+    block_mask: u16,
+    /// Where the next WQE goes.
+    next: WqeCounter,
+    /// Where the last WQE begins.
+    last: WqeCounter,
+    /// The queue pair's number, shifted to its place in a control segment's first word.
+    queue: u64,
+    /// Flags that every WQE gets.
+    standing_flags: u8,
+    record: Word,
+    /// The half of the register that the next doorbell goes to.
+    register: NonNull<u8>,
+    /// The size of a half, whose bit tells the two apart; 0 without BlueFlame.
+    half_bytes: usize,
+    attendant: Option<Arc<dyn Attendant>>,
+    owner: QpHandle,
+}
+
+// SAFETY: the pointers are into mappings that `owner` keeps, and every doorbell ends with a flush of this
+// CPU's write-combining buffers, so the next one may come from another.
+unsafe impl Send for SendQueue {}
+// SAFETY: a shared reference writes nothing.
+unsafe impl Sync for SendQueue {}
+
+impl SendQueue {
+    pub(crate) fn new(owner: &QpHandle, signal_all: bool) -> Self {
+        let memory = &owner.0;
+        Self {
+            ring: memory.rings.at(memory.geometry.send_offset()).cast(),
+            block_mask: (memory.geometry.send_blocks - 1) as u16,
+            next: WqeCounter::default(),
+            last: WqeCounter::default(),
+            queue: u64::from(memory.number) << 8,
+            standing_flags: if signal_all { flag::COMPLETION } else { 0 },
+            record: memory.record.words[1],
+            register: memory.register.location.pointer(),
+            half_bytes: memory.register.half_bytes,
+            attendant: memory.object.attendant(),
+            owner: owner.clone(),
+        }
+    }
+
+    /// The position of the next WQE, which its CQE will name.
+    #[inline(always)]
+    pub fn next_counter(&self) -> WqeCounter {
+        self.next
+    }
+
+    /// Whether small WQEs are copied to the device along with their doorbell.
+    pub fn has_blueflame(&self) -> bool {
+        self.half_bytes != 0
+    }
+
+    /// The ring's memory.
+    pub fn ring_memory(&self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.ring.cast(), self.ring_bytes())
+    }
+
+    /// The big-endian word from which the device reads how far the ring is filled.
+    pub fn doorbell_record(&self) -> NonNull<u32> {
+        self.record.as_ptr()
+    }
+
+    /// Writes one WQE and rings the doorbell, with a BlueFlame copy where that is possible.
+    ///
+    /// # Safety
+    /// - The queue pair is ready to send, or has failed, and this is the process that created it.
+    /// - The WQE is within the [granted](crate::Geometry::granted) sizes, and the ring has room for it. A CQE
+    ///   frees its own WQE and all earlier ones.
+    /// - The completion queue has room for its CQE, which even an unsignalled WQE yields when it fails.
+    /// - The device may read or write the memory that `data` names until the WQE has completed.
+    #[inline(always)]
+    pub unsafe fn post(&mut self, request: &Request, data: Data<'_>) {
+        let request = self.with_standing_flags(request);
+        let Some((block, units)) = request.as_block(data, self.next, self.queue) else {
+            // SAFETY: passed on to the caller.
+            return unsafe { self.post_long(request, data) };
+        };
+        // SAFETY: the caller guarantees room.
+        unsafe { self.store_block(&block, units) };
+        self.publish();
+        // A WQE of one unit gains nothing from BlueFlame.
+        if self.half_bytes != 0 && units > 1 {
+            // SAFETY: a half holds at least one block.
+            unsafe { mmio::write_block(self.register, block) };
+            self.finish_doorbell(block[0], BLOCK_BYTES);
+        } else {
+            self.plain_doorbell(block[0]);
+        }
+    }
+
+    /// Writes one WQE and leaves the doorbell for [`ring`](Self::ring).
+    ///
+    /// # Safety
+    /// As for [`post`](Self::post).
+    #[inline(always)]
+    pub unsafe fn stage(&mut self, request: &Request, data: Data<'_>) {
+        let request = self.with_standing_flags(request);
+        self.last = self.next;
+        match request.as_block(data, self.next, self.queue) {
+            // SAFETY: the caller guarantees room.
+            Some((block, units)) => unsafe { self.store_block(&block, units) },
+            // SAFETY: as above.
+            None => _ = unsafe { self.store_long(request, data) },
+        }
+    }
+
+    /// Announces all staged WQEs with one plain doorbell.
+    ///
+    /// # Safety
+    /// The latest WQE was [staged](Self::stage) and has not been announced, and this is the process that
+    /// created the queue pair.
+    #[inline(always)]
+    pub unsafe fn ring(&mut self) {
+        // SAFETY: the block is in the ring, which only this thread writes.
+        let first_word = unsafe { self.block(self.last).cast::<u64>().read() };
+        self.publish();
+        self.plain_doorbell(first_word);
+    }
+
+    /// Copies out the bytes of the WQE that begins at `counter`.
+    pub fn copy_wqe(&self, counter: WqeCounter) -> Vec<u8> {
+        // SAFETY: the blocks are in the ring, which is written only through `&mut self`.
+        let read = |index| unsafe { self.block(counter.plus(index)).cast::<[u8; BLOCK_BYTES]>().read() };
+        let units = usize::from(read(0)[7]) & MAX_UNITS;
+        (0..).flat_map(read).take(units * UNIT_BYTES).collect()
+    }
+
+    /// Forgets every WQE, as the device does in a reset. The BlueFlame halves keep their turn.
+    pub(crate) fn restart(&mut self) {
+        self.next = WqeCounter::default();
+        self.record.store(0);
+    }
+
+    #[inline(always)]
+    fn with_standing_flags(&self, request: &Request) -> Request {
+        Request { flags: request.flags | self.standing_flags, ..*request }
+    }
+
+    fn ring_bytes(&self) -> usize {
+        (usize::from(self.block_mask) + 1) * BLOCK_BYTES
+    }
+
+    #[inline(always)]
+    fn block(&self, counter: WqeCounter) -> NonNull<Block> {
+        // SAFETY: the mask keeps the index inside the ring.
+        unsafe { self.ring.add((counter.get() & self.block_mask).into()) }
+    }
+
+    /// # Safety
+    /// The ring has room for a block.
+    #[inline(always)]
+    unsafe fn store_block(&mut self, block: &Block, units: usize) {
+        let slot = self.block(self.next).cast::<[u64; 2]>();
+        for (index, unit) in block.as_chunks().0.iter().enumerate() {
+            if index < units {
+                // SAFETY: the unit is inside a block that the device is not reading.
+                unsafe { slot.add(index).write(*unit) };
+            }
+        }
+        self.next = self.next.plus(1);
+    }
+
+    /// Returns the WQE's size in units.
+    ///
+    /// # Safety
+    /// The ring has room for the WQE.
+    #[inline(never)]
+    unsafe fn store_long(&mut self, request: Request, data: Data<'_>) -> usize {
+        // SAFETY: passed on to the caller.
+        let writer = unsafe { RingWriter::new(self.ring.cast(), self.ring_bytes(), self.next) };
+        let units = request.write(data, self.next, self.queue, writer);
+        self.next = self.next.plus(units.div_ceil(UNITS_PER_BLOCK) as u16);
+        units
+    }
+
+    /// # Safety
+    /// As for [`post`](Self::post).
+    #[inline(never)]
+    unsafe fn post_long(&mut self, request: Request, data: Data<'_>) {
+        let first = self.next;
+        // SAFETY: passed on to the caller.
+        let units = unsafe { self.store_long(request, data) };
+        let blocks = self.next.since(first);
+        // SAFETY: the block is in the ring, which only this thread writes.
+        let first_word = unsafe { self.block(first).cast::<u64>().read() };
+        self.publish();
+        if units == 1 || units * UNIT_BYTES > self.half_bytes {
+            return self.plain_doorbell(first_word);
+        }
+        for index in 0..blocks {
+            // SAFETY: the WQE fits the half, and its blocks are in the ring.
+            unsafe {
+                let register = self.register.add(usize::from(index) * BLOCK_BYTES);
+                mmio::write_block(register, self.block(first.plus(index)).read());
+            }
+        }
+        self.finish_doorbell(first_word, usize::from(blocks) * BLOCK_BYTES);
+    }
+
+    /// Updates the record. The device may fetch WQEs by it alone, so it always precedes the doorbell.
+    #[inline(always)]
+    fn publish(&mut self) {
+        let counter = self.next.get().into();
+        barrier::to_device();
+        self.record.store(counter);
+        barrier::wc_start();
+    }
+
+    #[inline(always)]
+    fn plain_doorbell(&mut self, first_word: u64) {
+        // SAFETY: the register is mapped and aligned.
+        unsafe { mmio::write_word(self.register, first_word) };
+        self.finish_doorbell(first_word, size_of::<u64>());
+    }
+
+    #[inline(always)]
+    fn finish_doorbell(&mut self, first_word: u64, len: usize) {
+        let used = self.register;
+        // SAFETY: the other half is in the same mapping, so its address is not null.
+        self.register =
+            unsafe { NonNull::new_unchecked(used.as_ptr().map_addr(|half| half ^ self.half_bytes)) };
+        barrier::flush_writes();
+        if let Some(attendant) = &self.attendant {
+            attendant.doorbell(used.as_ptr().expose_provenance(), first_word.to_ne_bytes(), len);
+        }
+    }
+}
+
+impl Drop for SendQueue {
+    fn drop(&mut self) {
+        let register = &self.owner.0.register;
+        register
+            .turn
+            .store(register.location.pointer().addr().get() ^ self.register.addr().get(), Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,65 @@
+//! The `bareverbs` command.
+
+mod devices;
+
+use std::io;
+use std::process::ExitCode;
+
+use bareverbs::Device;
+use clap::{Args, Parser, Subcommand};
+
+/// RDMA with nothing underneath but the kernel.
+#[derive(Parser)]
+#[command(name = "bareverbs", version)]
+struct Cli {
+    #[command(flatten)]
+    common: Common,
+    #[command(subcommand)]
+    command: Command,
+}
+
+/// The options that every command takes.
+#[derive(Args, Clone)]
+struct Common {
+    /// The device [default: the first adapter with an active port, or soft0 on a host with no adapter]
+    #[arg(short, long, global = true, env = "BAREVERBS_DEVICE", value_name = "NAME")]
+    device: Option<String>,
+    /// Print one JSON object a line
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+impl Common {
+    fn open_device(&self) -> bareverbs::Result<Device> {
+        self.device
+            .as_deref()
+            .filter(|name| !name.is_empty())
+            .map_or_else(Device::open_default_or_soft, Device::open)
+    }
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List devices, ports and GIDs, and mark the defaults
+    Devices,
+}
+
+fn main() -> ExitCode {
+    let Cli { common, command } = Cli::parse();
+    let outcome = match command {
+        Command::Devices => devices::run(&common),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever reads the output has seen enough.
+        Err(error) if error.chain().count() == 1 && is_broken_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}

@@ -1,0 +1,32 @@
+//! The crate's error.
+
+use std::borrow::Cow;
+use std::io;
+
+/// The result of a request to the kernel.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A request that the kernel, or the device standing in for it, refused.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action}: {cause}")]
+pub struct Error {
+    action: Cow<'static, str>,
+    cause: io::Error,
+}
+
+impl Error {
+    /// Records that `action`, a phrase that can follow "cannot", failed.
+    pub fn new(action: impl Into<Cow<'static, str>>, cause: impl Into<io::Error>) -> Self {
+        Self { action: action.into(), cause: cause.into() }
+    }
+
+    /// The operating system's error.
+    pub fn cause(&self) -> &io::Error {
+        &self.cause
+    }
+
+    /// The `errno` value, if there is one.
+    pub fn errno(&self) -> Option<i32> {
+        self.cause.raw_os_error()
+    }
+}

@@ -1,0 +1,32 @@
+//! Registered memory, in the kinds that the safety model allows.
+
+mod allocation;
+mod any;
+mod buffer;
+mod exposed;
+mod list;
+mod pool;
+mod remote;
+mod span;
+
+pub(crate) use any::sealed::Spanned;
+pub use any::{AnyBuffer, Held};
+use bareverbs_uverbs::abi::verbs::access;
+pub use buffer::{Buffer, SharedBuffer};
+pub use exposed::ExposedBuffer;
+pub use list::BufferList;
+pub use pool::Pool;
+pub use remote::RemoteBuffer;
+
+bitflags::bitflags! {
+    /// What a peer may do. It needs the right on both the memory and the queue pair.
+    #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+    pub struct Access: u32 {
+        /// It may write.
+        const WRITE = access::REMOTE_WRITE;
+        /// It may read.
+        const READ = access::REMOTE_READ;
+        /// It may compare-and-swap and fetch-and-add.
+        const ATOMIC = access::REMOTE_ATOMIC;
+    }
+}

@@ -1,0 +1,173 @@
+//! Posting: the fast path.
+
+use std::mem::ManuallyDrop;
+
+use bareverbs_mlx5::wqe::flag;
+
+use crate::work::{Poster, Record};
+use crate::{Operation, PostError, QpState, QueuePair, Refusal, Request, Sink, Source};
+
+impl QueuePair {
+    /// Posts a request and rings the doorbell. On a card it neither allocates, locks nor enters the kernel.
+    ///
+    /// The queue keeps the request's buffer until its completion gives it back; a refusal gives it back now.
+    #[inline(always)]
+    pub fn post<P: Source>(&mut self, request: Request<P>) -> Result<(), PostError<P>> {
+        if !self.process.is_current() {
+            return Err(PostError::new(Refusal::Forked, request.payload));
+        }
+        self.enqueue(request, true)
+    }
+
+    /// Begins a run of requests that ring the doorbell once, when the batch is dropped.
+    #[inline(always)]
+    pub fn batch(&mut self) -> Batch<'_> {
+        if !self.process.is_current() {
+            self.sends.allow(0);
+        }
+        Batch { qp: self, any_staged: false }
+    }
+
+    /// Posts a receive, which the peer's next send or write with immediate uses up.
+    #[inline(always)]
+    pub fn post_receive<P: Sink>(&mut self, id: u64, into: P) -> Result<(), PostError<P>> {
+        if let Err(refusal) = self.admit_receive(&into) {
+            return Err(PostError::new(refusal, into));
+        }
+        let into = ManuallyDrop::new(into);
+        let record = |counter| {
+            // SAFETY: there is room, and `into` is forgotten before the device can complete the request.
+            unsafe {
+                self.receives.push(Record { id, buffer: into.held(), counter, operation: Operation::Receive })
+            }
+        };
+        // SAFETY: the state, the room and the list's length have been checked, the completion queue's room is
+        // reserved, and the tracker owns the memory until the request has completed.
+        unsafe { self.rings.receive(into.segments(), record) };
+        Ok(())
+    }
+
+    /// How many more requests the send queue takes now.
+    #[inline]
+    pub fn send_room(&self) -> u32 {
+        self.sends.room()
+    }
+
+    /// How many more receives can be posted now.
+    #[inline]
+    pub fn receive_room(&self) -> u32 {
+        self.receives.room()
+    }
+
+    #[inline(always)]
+    fn enqueue<P: Source>(&mut self, mut request: Request<P>, ring: bool) -> Result<(), PostError<P>> {
+        if let Err(refusal) = request.check(&self.send_limits, self.has_atomics) {
+            return Err(PostError::new(refusal, request.payload));
+        }
+        if self.sends.is_at_limit() {
+            match self.renew_sends() {
+                0 => {
+                    return Err(PostError::new(
+                        self.why_not(&self.sends, QpState::ReadyToSend),
+                        request.payload,
+                    ));
+                }
+                // Were the last request of a full queue unsignalled, nothing might ever make room.
+                1 => request.wqe.flags |= flag::COMPLETION,
+                _ => {}
+            }
+        }
+        let Request { wqe, operation, id, payload, .. } = request;
+        let payload = ManuallyDrop::new(payload);
+        let record = |counter| {
+            // SAFETY: there is room, and `payload` is forgotten before the device can complete the request.
+            unsafe { self.sends.push(Record { id, buffer: payload.held(), counter, operation }) }
+        };
+        // SAFETY: the process, the state, the room and the sizes have been checked, the completion queue's
+        // room is reserved, and the tracker owns the memory until the request has completed.
+        unsafe { self.rings.send(&wqe, payload.data(), ring, record) };
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn admit_receive(&mut self, into: &impl Sink) -> Result<(), Refusal> {
+        into.check(&self.receive_limits)?;
+        if !into.is_writable() {
+            return Err(Refusal::ReadOnly);
+        }
+        if !self.process.is_current() || self.receives.is_at_limit() && self.renew_receives() == 0 {
+            return Err(self.why_not(&self.receives, QpState::Init));
+        }
+        Ok(())
+    }
+
+    /// Looks at the tail, and returns the room. The fast path stops short of the last place, so that the
+    /// request that takes it comes here again.
+    #[cold]
+    #[inline(never)]
+    fn renew_sends(&mut self) -> u32 {
+        let room = self.usable_room(&self.sends, QpState::ReadyToSend);
+        self.sends.allow(if room > 1 { room - 1 } else { room });
+        room
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn renew_receives(&mut self) -> u32 {
+        let room = self.usable_room(&self.receives, QpState::Init);
+        self.receives.allow(room);
+        room
+    }
+
+    fn usable_room(&self, queue: &Poster, least: QpState) -> u32 {
+        if self.state >= least && self.process.is_current() { queue.room() } else { 0 }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn why_not(&self, queue: &Poster, least: QpState) -> Refusal {
+        if !self.process.is_current() {
+            Refusal::Forked
+        } else if self.state < least {
+            Refusal::NotReady { state: self.state }
+        } else {
+            Refusal::Full { depth: queue.depth() }
+        }
+    }
+}
+
+/// Requests that share one doorbell, which rings when the batch is dropped.
+///
+/// That saves two fences and a write to the device for each request, but forgoes BlueFlame.
+#[derive(Debug)]
+#[must_use]
+pub struct Batch<'a> {
+    qp: &'a mut QueuePair,
+    any_staged: bool,
+}
+
+impl Batch<'_> {
+    /// Adds a request. A refusal concerns that request alone.
+    #[inline(always)]
+    pub fn post<P: Source>(&mut self, request: Request<P>) -> Result<(), PostError<P>> {
+        self.qp.enqueue(request, false)?;
+        self.any_staged = true;
+        Ok(())
+    }
+
+    /// How many more requests the send queue takes now.
+    #[inline]
+    pub fn room(&self) -> u32 {
+        self.qp.send_room()
+    }
+}
+
+impl Drop for Batch<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.any_staged && self.qp.process.is_current() {
+            // SAFETY: the batch has had the queue pair to itself since it staged the latest WQE.
+            unsafe { self.qp.rings.ring() };
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! Work requests, and the accounting of those in flight.
+
+mod payload;
+mod refusal;
+mod registry;
+mod request;
+mod tracker;
+
+pub(crate) use payload::SendLimits;
+pub use payload::{Gather, RawSegment, Sink, Source};
+pub use refusal::{PostError, Refusal};
+pub(crate) use registry::{Lease, Owner, Registry, Table};
+pub use request::Request;
+pub(crate) use tracker::{Poster, Record, Tracker};

@@ -1,0 +1,149 @@
+//! How a poller gets from a CQE to its work queue's tracker: by the queue pair's user index.
+
+use std::collections::VecDeque;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Arc, Mutex};
+
+use bareverbs_mlx5::cqe::Cqe;
+use bareverbs_uverbs::Mapping;
+
+use super::Tracker;
+use crate::device::Adapter;
+use crate::{Endpoint, Error, ErrorKind, Result, lock};
+
+/// The send queue's tracker and the receive queue's, or null where no live queue pair has the index.
+type Entry = [AtomicPtr<Tracker>; 2];
+
+/// What completions and events say about their queue pair.
+pub(crate) struct Owner {
+    pub(crate) device: String,
+    pub(crate) number: u32,
+    pub(crate) tag: u64,
+    pub(crate) peer: Mutex<Option<Endpoint>>,
+}
+
+/// The user indices of one open device.
+pub(crate) struct Registry {
+    /// An [`Entry`] for each index. It never moves, so pollers read it without a lock, and only the pages
+    /// that are used take memory.
+    entries: Mapping,
+    indices: Mutex<Indices>,
+}
+
+#[derive(Default)]
+struct Indices {
+    /// For each index that has ever been leased.
+    owners: Vec<Option<Arc<Owner>>>,
+    free: VecDeque<u16>,
+}
+
+impl Registry {
+    pub(crate) const CAPACITY: usize = 1 << u16::BITS;
+    /// Half the range of a WQE counter, beyond which two requests could not be ordered.
+    pub(crate) const MAX_DEPTH: u32 = 1 << 15;
+
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self {
+            entries: Mapping::anonymous(Self::CAPACITY * size_of::<Entry>())?,
+            indices: Mutex::default(),
+        })
+    }
+
+    /// A view of the entries, which must not outlive the registry.
+    pub(crate) fn table(&self) -> Table {
+        Table(self.entries.start().cast())
+    }
+
+    pub(crate) fn owner(&self, index: u16) -> Option<Arc<Owner>> {
+        lock(&self.indices).owners.get(usize::from(index))?.clone()
+    }
+}
+
+/// A poller's view of a [`Registry`].
+#[derive(Clone, Copy)]
+pub(crate) struct Table(NonNull<[Entry; Registry::CAPACITY]>);
+
+// SAFETY: it points to atomics.
+unsafe impl Send for Table {}
+// SAFETY: as above.
+unsafe impl Sync for Table {}
+
+impl Table {
+    #[inline(always)]
+    fn entry(&self, index: u16) -> &Entry {
+        // SAFETY: whoever holds a table also holds the adapter that owns the registry.
+        unsafe { &self.0.as_ref()[usize::from(index)] }
+    }
+
+    /// The tracker of the work queue that `cqe` belongs to, unless its queue pair has been dropped.
+    ///
+    /// # Safety
+    /// The CQE is unconsumed, and the result is not used once it has been consumed: that is what keeps a
+    /// dropped queue pair's [`Lease`] alive.
+    #[inline(always)]
+    pub(crate) unsafe fn tracker<'a>(&self, cqe: &Cqe, is_receive: bool) -> Option<&'a Tracker> {
+        let pointer = self.entry(cqe.user_index() as u16)[usize::from(is_receive)].load(Ordering::Acquire);
+        // SAFETY: passed on to the caller.
+        unsafe { pointer.as_ref() }
+    }
+
+    pub(crate) fn is_retired(&self, cqe: &Cqe) -> bool {
+        self.entry(cqe.user_index() as u16)[0].load(Ordering::Acquire).is_null()
+    }
+}
+
+/// A queue pair's user index and trackers. After the queue pair has been dropped, its completion queues keep
+/// the lease until their pollers have passed its last entry, so that no CQE lands on the index's next owner.
+pub(crate) struct Lease {
+    adapter: Arc<Adapter>,
+    pub(crate) index: u16,
+    trackers: Option<[Arc<Tracker>; 2]>,
+}
+
+impl Lease {
+    pub(crate) fn new(adapter: &Arc<Adapter>) -> Result<Self> {
+        let mut indices = lock(&adapter.registry.indices);
+        let index = match (indices.free.pop_front(), u16::try_from(indices.owners.len())) {
+            (Some(index), _) => index,
+            (None, Ok(index)) => {
+                indices.owners.push(None);
+                index
+            }
+            (None, Err(_)) => {
+                let message = format!("one open device holds at most {} queue pairs", Registry::CAPACITY);
+                return Err(Error::new(ErrorKind::Exhausted, message));
+            }
+        };
+        Ok(Self { adapter: Arc::clone(adapter), index, trackers: None })
+    }
+
+    /// Lets pollers find the trackers of the send queue and the receive queue.
+    pub(crate) fn publish(&mut self, trackers: [Arc<Tracker>; 2]) {
+        let registry = &self.adapter.registry;
+        lock(&registry.indices).owners[usize::from(self.index)] = Some(Arc::clone(&trackers[0].owner));
+        for (pointer, tracker) in registry.table().entry(self.index).iter().zip(&trackers) {
+            pointer.store(Arc::as_ptr(tracker).cast_mut(), Ordering::Release);
+        }
+        self.trackers = Some(trackers);
+    }
+
+    /// Makes pollers skip the queue pair's entries from now on.
+    pub(crate) fn withdraw(&self) {
+        for pointer in self.adapter.registry.table().entry(self.index) {
+            pointer.store(ptr::null_mut(), Ordering::Release);
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        // In a child, the lock may be held by a thread that no longer exists.
+        if self.adapter.provider.uverbs().process().is_current() {
+            self.withdraw();
+            let mut indices = lock(&self.adapter.registry.indices);
+            indices.owners[usize::from(self.index)] = None;
+            indices.free.push_back(self.index);
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! A request for the send queue.
+
+use bareverbs_mlx5::wqe::{self, Opcode, RemoteAddress, flag};
+
+use super::SendLimits;
+use crate::{Operation, Refusal, RemoteBuffer, Sink, Source};
+
+/// A send, a write, a read or an atomic, ready to be [posted](crate::QueuePair::post).
+///
+/// It is signalled, and its id is 0, unless it is told otherwise. Built in the call to `post`, it costs
+/// nothing: the compiler turns it into the WQE's bytes.
+#[derive(Debug)]
+#[must_use = "a request does nothing until it is posted"]
+pub struct Request<P> {
+    pub(crate) wqe: wqe::Request,
+    pub(crate) operation: Operation,
+    pub(crate) id: u64,
+    remote_len: u64,
+    pub(crate) payload: P,
+}
+
+impl<P: Source> Request<P> {
+    #[inline(always)]
+    fn new(operation: Operation, opcode: Opcode, payload: P) -> Self {
+        let mut wqe = wqe::Request::new(opcode);
+        wqe.flags = flag::COMPLETION;
+        Self { wqe, operation, id: 0, remote_len: u64::MAX, payload }
+    }
+
+    #[inline(always)]
+    fn aimed_at(mut self, remote: RemoteBuffer) -> Self {
+        self.wqe.remote = RemoteAddress::new(remote.address(), remote.rkey());
+        self.remote_len = remote.len();
+        self
+    }
+
+    #[inline(always)]
+    fn carrying(mut self, immediate: u32) -> Self {
+        self.wqe.immediate = immediate;
+        self
+    }
+
+    /// Sends `data` into the peer's next receive.
+    #[inline(always)]
+    pub fn send(data: P) -> Self {
+        Self::new(Operation::Send, Opcode::Send, data)
+    }
+
+    /// Sends `data`, and a number that the peer finds in its completion. The number is big-endian on the wire.
+    #[inline(always)]
+    pub fn send_with_immediate(data: P, immediate: u32) -> Self {
+        Self::new(Operation::Send, Opcode::SendWithImmediate, data).carrying(immediate)
+    }
+
+    /// Writes `data` to the start of `to`. The peer is not told.
+    #[inline(always)]
+    pub fn write(data: P, to: RemoteBuffer) -> Self {
+        Self::new(Operation::Write, Opcode::Write, data).aimed_at(to)
+    }
+
+    /// Writes `data` to the start of `to`, and then completes the peer's next receive with a number.
+    #[inline(always)]
+    pub fn write_with_immediate(data: P, to: RemoteBuffer, immediate: u32) -> Self {
+        Self::new(Operation::Write, Opcode::WriteWithImmediate, data).aimed_at(to).carrying(immediate)
+    }
+
+    /// Sets the number that the completion reports.
+    #[inline(always)]
+    pub fn id(mut self, id: u64) -> Self {
+        self.id = id;
+        self
+    }
+
+    /// Chooses whether the device writes a completion when the request succeeds.
+    ///
+    /// An unsignalled request completes along with the next signalled one. It is reported only if it fails,
+    /// has a buffer to give back, or fills the send queue: that request is always signalled.
+    #[inline(always)]
+    pub fn signalled(self, signalled: bool) -> Self {
+        self.with_flag(flag::COMPLETION, signalled)
+    }
+
+    /// Short for `signalled(false)`.
+    #[inline(always)]
+    pub fn unsignalled(self) -> Self {
+        self.signalled(false)
+    }
+
+    /// Holds the request back until all earlier reads and atomics have completed.
+    #[inline(always)]
+    pub fn fenced(self) -> Self {
+        self.with_flag(flag::FENCE, true)
+    }
+
+    /// Wakes a peer that [waits for solicited completions](crate::CompletionQueue::arm_solicited).
+    #[inline(always)]
+    pub fn solicited(self) -> Self {
+        self.with_flag(flag::SOLICITED, true)
+    }
+
+    #[inline(always)]
+    fn with_flag(mut self, flag: u8, set: bool) -> Self {
+        self.wqe.flags = self.wqe.flags & !flag | if set { flag } else { 0 };
+        self
+    }
+
+    /// Most of this vanishes at compile time, since the opcode and often the length are constants.
+    #[inline(always)]
+    pub(crate) fn check(&self, limits: &SendLimits, has_atomics: bool) -> Result<(), Refusal> {
+        let (opcode, len) = (self.wqe.opcode, self.payload.byte_len());
+        self.payload.check(limits)?;
+        if len as u64 > self.remote_len {
+            return Err(Refusal::RemoteTooShort { given: len, limit: self.remote_len });
+        }
+        if (opcode == Opcode::Read || opcode.is_atomic()) && !self.payload.is_writable() {
+            return Err(Refusal::ReadOnly);
+        }
+        let address = self.wqe.remote.address.get();
+        match opcode.is_atomic() {
+            true if !has_atomics => Err(Refusal::NoAtomics),
+            true if len != size_of::<u64>() || !address.is_multiple_of(8) => {
+                Err(Refusal::BadAtomic { len, address })
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl<P: Sink> Request<P> {
+    /// Fills `into` from the start of `from`.
+    #[inline(always)]
+    pub fn read(into: P, from: RemoteBuffer) -> Self {
+        Self::new(Operation::Read, Opcode::Read, into).aimed_at(from)
+    }
+
+    /// Stores `new` in the word at `at` if it equals `expected`. The 8 bytes of `old` receive what was there.
+    #[inline(always)]
+    pub fn compare_swap(old: P, at: RemoteBuffer, expected: u64, new: u64) -> Self {
+        let mut request = Self::new(Operation::CompareSwap, Opcode::CompareSwap, old).aimed_at(at);
+        request.wqe.atomic = wqe::Atomic { swap_or_add: new.into(), compare: expected.into() };
+        request
+    }
+
+    /// Adds `addend` to the word at `at`, wrapping. The 8 bytes of `old` receive what was there.
+    #[inline(always)]
+    pub fn fetch_add(old: P, at: RemoteBuffer, addend: u64) -> Self {
+        let mut request = Self::new(Operation::FetchAdd, Opcode::FetchAdd, old).aimed_at(at);
+        request.wqe.atomic.swap_or_add = addend.into();
+        request
+    }
+}
