@@ -8,8 +8,9 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use bareverbs_uverbs::{Attendant, CqRequest, DriverData, Mapping, Object};
 
 use crate::abi::{self, cq_flag};
-use crate::backing::{Backing, map_ring};
+use crate::backing::Backing;
 use crate::cqe::{Cqe, NEVER_WRITTEN, op_own};
+use crate::placement::{Placement, Purpose, place_ring};
 use crate::record::{Record, Word};
 use crate::uar::Location;
 use crate::{Context, CqIndex, Error, Result, barrier, mmio};
@@ -35,6 +36,8 @@ pub struct CqOptions<'a> {
     pub request: CqRequest<'a>,
     /// The size of its entries.
     pub entry_size: CqeSize,
+    /// Who supplies its ring.
+    pub placement: Option<&'a dyn Placement>,
 }
 
 /// Where the entries are. A [`CqMemory`] keeps them mapped.
@@ -155,7 +158,8 @@ impl CompletionQueue {
         )?;
         let (entries, stride) =
             ((options.request.capacity.max(1) + 1).next_power_of_two(), options.entry_size as usize);
-        let (mapping, record) = (map_ring(entries as usize * stride)?, context.records.take()?);
+        let mapping = place_ring(options.placement, Purpose::CompletionRing, entries as usize * stride)?;
+        let record = context.records.take()?;
         let ring = Ring { first: mapping.at(stride - size_of::<Cqe>()).cast(), entries, stride };
         // An entry of zeros would read as a successful send.
         (0..entries).for_each(|slot| ring.op_own(CqIndex::new(slot)).store(NEVER_WRITTEN, Ordering::Relaxed));

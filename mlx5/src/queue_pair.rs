@@ -6,7 +6,8 @@ use bareverbs_uverbs::abi::verbs::{QpCapacities, qp_type};
 use bareverbs_uverbs::{self as uverbs, DriverData, Mapping, Object, QpRequest, QpState};
 
 use crate::abi::{self, context_mask, qp_flag};
-use crate::backing::{Backing, map_ring};
+use crate::backing::Backing;
+use crate::placement::{Placement, Purpose, place_ring};
 use crate::record::Record;
 use crate::uar::{DoorbellMode, Register};
 use crate::{Context, CqHandle, Error, Geometry, ReceiveQueue, Result, SendQueue};
@@ -17,7 +18,7 @@ const ECE_VERSION_1: u32 = 0x1000_0000;
 const NO_USER_INDEX: u32 = 0xff_ffff;
 
 /// What a queue pair is created with.
-#[derive(Debug, Default, Clone, Copy)]
+#[derive(Debug, Default, Clone)]
 #[non_exhaustive]
 pub struct QpOptions {
     /// What its rings must hold.
@@ -28,6 +29,8 @@ pub struct QpOptions {
     pub user_handle: u64,
     /// Whether every send yields a completion.
     pub signal_all: bool,
+    /// Who supplies its rings and its doorbell record.
+    pub placement: Option<Arc<dyn Placement>>,
     /// How it rings its doorbell.
     pub doorbell: DoorbellMode,
 }
@@ -88,7 +91,8 @@ impl QueuePair {
         context.uverbs().check_process("create a queue pair")?;
         Error::check_limit("the user index", options.user_index.into(), NO_USER_INDEX - 1)?;
         let geometry = Geometry::new(&options.capacities, context.terms())?;
-        let (rings, record) = (map_ring(geometry.bytes())?, context.records.take()?);
+        let rings = place_ring(options.placement.as_deref(), Purpose::WorkQueues, geometry.bytes())?;
+        let record = context.records.place(options.placement.as_deref())?;
         let register = context.uars.doorbell(options.doorbell);
         let private = abi::CreateQp {
             buf_addr: rings.address(),

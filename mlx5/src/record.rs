@@ -6,6 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use bareverbs_uverbs::{self as uverbs, Mapping, Process, page_size};
 
+use crate::placement::{self, Placement, Purpose};
+
 /// One big-endian word of a record. The [`Record`] must outlive it.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Word(NonNull<AtomicU32>);
@@ -60,13 +62,23 @@ impl RecordPool {
         Arc::new(Self { process, slot_bytes, state: Mutex::default() })
     }
 
+    /// Takes a zeroed record, in the memory of `placement` if it has any to give.
+    pub(crate) fn place(self: &Arc<Self>, placement: Option<&dyn Placement>) -> uverbs::Result<Record> {
+        let bytes = self.slot_bytes;
+        let Some(slot) = placement::ask(placement, Purpose::DoorbellRecord, bytes, bytes)? else {
+            return self.take();
+        };
+        let words = [0, 4].map(|offset| Word(slot.at(offset).cast()));
+        Ok(Record { words, pool: Arc::clone(self), placed: Some(slot) })
+    }
+
     /// Takes a zeroed record.
     pub(crate) fn take(self: &Arc<Self>) -> uverbs::Result<Record> {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         loop {
             if let Some(words) = state.free.pop() {
                 words.iter().for_each(|word| word.store(0));
-                return Ok(Record { words, pool: Arc::clone(self) });
+                return Ok(Record { words, pool: Arc::clone(self), placed: None });
             }
             let page = Mapping::anonymous(page_size())
                 .map_err(|cause| uverbs::Error::new("map doorbell records", cause))?;
@@ -82,6 +94,8 @@ impl RecordPool {
 pub(crate) struct Record {
     pub(crate) words: [Word; 2],
     pool: Arc<RecordPool>,
+    /// Its memory, if that is not the pool's.
+    placed: Option<Mapping>,
 }
 
 impl Record {
@@ -93,7 +107,7 @@ impl Record {
 impl Drop for Record {
     fn drop(&mut self) {
         // In a child, the lock may be held by a thread that no longer exists.
-        if self.pool.process.is_current() {
+        if self.placed.is_none() && self.pool.process.is_current() {
             self.pool.state.lock().unwrap_or_else(PoisonError::into_inner).free.push(self.words);
         }
     }

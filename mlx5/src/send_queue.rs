@@ -1,5 +1,7 @@
 //! The send ring and its doorbell.
 
+pub(crate) mod deferred;
+
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;

@@ -23,6 +23,8 @@ pub struct Mapping {
     len: usize,
     process: Process,
     companion: Option<Box<dyn Any + Send + Sync>>,
+    /// Whether the companion frees the memory.
+    is_foreign: bool,
 }
 
 // SAFETY: a mapping belongs to the process, not to a thread, and this type never touches its contents.
@@ -45,17 +47,30 @@ impl Mapping {
         // SAFETY: with no fixed address, the new mapping replaces nothing.
         let start = unsafe { libc::mmap(ptr::null_mut(), len, protection, flags, fd, offset as libc::off_t) };
         match NonNull::new(start.cast()) {
-            Some(first) if start != libc::MAP_FAILED => {
-                Ok(Self { start: first, len, process: Process::current(), companion: None })
-            }
+            Some(first) if start != libc::MAP_FAILED => Ok(Self {
+                start: first,
+                len,
+                process: Process::current(),
+                companion: None,
+                is_foreign: false,
+            }),
             _ => Err(io::Error::last_os_error()),
         }
+    }
+
+    /// Wraps memory that `owner` frees when it is dropped.
+    ///
+    /// # Safety
+    /// The memory can be read and written until then.
+    pub unsafe fn foreign(memory: NonNull<[u8]>, owner: impl Any + Send + Sync) -> Self {
+        let (start, len) = (memory.cast(), memory.len());
+        Self { start, len, process: Process::current(), companion: Some(Box::new(owner)), is_foreign: true }
     }
 
     /// Attaches a value that is dropped just before the memory is unmapped.
     #[must_use]
     pub fn with_companion(mut self, companion: impl Any + Send + Sync) -> Self {
-        self.companion = Some(Box::new(companion));
+        self.companion = Some(Box::new((companion, self.companion.take())));
         self
     }
 
@@ -95,6 +110,9 @@ impl Drop for Mapping {
             return std::mem::forget(companion);
         }
         drop(companion);
+        if self.is_foreign {
+            return;
+        }
         // SAFETY: this value owns exactly that mapping.
         unsafe { libc::munmap(self.start.as_ptr().cast(), self.len) };
     }

@@ -55,7 +55,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use memory::{
     Access, AnyBuffer, Buffer, BufferList, ExposedBuffer, Held, Pool, RemoteBuffer, SharedBuffer,
 };
-pub use queue_pair::{Batch, ConnectOptions, Endpoint, QpAttributes, QpOptions, QueuePair};
+pub use queue_pair::{Batch, ConnectOptions, Endpoint, QpAttributes, QpOptions, QueuePair, SendMark};
 pub use work::{Gather, PostError, RawSegment, Refusal, Request, Sink, Source};
 
 /// Locks a mutex whose contents stay valid if a holder panics.

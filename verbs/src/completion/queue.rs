@@ -27,6 +27,10 @@ options! {
         /// A number of yours that its events carry.
         tag: u64 = 0,
     }
+    optional {
+        /// Who supplies the memory of an mlx5 queue's ring.
+        placement: Arc<dyn mlx5::Placement>,
+    }
 }
 
 /// Where the requests of any number of queue pairs complete. It cannot overrun.
@@ -70,6 +74,7 @@ impl CompletionQueue {
             channel: channel.as_ref(),
             vector: options.vector,
         };
+        request.placement = options.placement.as_deref();
         let ring = device.adapter.provider.create_cq(&request)?;
         let adapter = Arc::clone(&device.adapter);
         let shared = Shared {
@@ -124,12 +129,24 @@ impl CompletionQueue {
         self.found.take()
     }
 
+    /// As [`poll`](Self::poll), but it looks at the next entry alone, for callers who hold later ones back.
+    /// So it returns `None` after passing an entry of a dropped queue pair, and never runs a software device.
+    pub fn poll_entry(&mut self) -> Option<Completion> {
+        self.step();
+        self.found.take()
+    }
+
     /// Handles every kind of entry, on every provider.
     #[cold]
     #[inline(never)]
     fn poll_in_general(&mut self) {
-        while self.found.is_none()
-            && self.process.is_current()
+        while self.found.is_none() && self.step() {}
+    }
+
+    /// Looks at the next entry once. Returns whether there was one.
+    #[inline]
+    fn step(&mut self) -> bool {
+        if self.process.is_current()
             && let Some(cqe) = self.ring.peek()
         {
             // SAFETY: the CQE is consumed only after the last use of the tracker.
@@ -147,7 +164,9 @@ impl CompletionQueue {
                     }
                 }
             }
+            return true;
         }
+        false
     }
 
     /// Removes the entries of a queue pair that has been reset, and returns the completions that they stand for.

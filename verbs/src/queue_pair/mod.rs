@@ -18,6 +18,7 @@ pub use connect::QpAttributes;
 pub use endpoint::Endpoint;
 pub use options::{ConnectOptions, QpOptions};
 pub use post::Batch;
+pub use post::deferred::SendMark;
 
 use crate::completion::Reservation;
 use crate::provider::QpRings;
@@ -86,6 +87,7 @@ impl QueuePair {
         request.user_index = lease.index.into();
         request.user_handle = lease.index.into();
         request.doorbell = options.doorbell;
+        request.placement = options.placement.clone();
         let rings = device.adapter.provider.create_qp(
             &device.domain,
             [&send_cq.0.object, &receive_cq.0.object],

@@ -41,6 +41,8 @@ options! {
         psn: u32,
         /// How many of the peer's reads and atomics can be served at once, in place of the device's limit.
         responder_depth: u8,
+        /// Who supplies the memory of an mlx5 queue pair's rings and doorbell record.
+        placement: std::sync::Arc<dyn crate::mlx5::Placement>,
     }
 }
 

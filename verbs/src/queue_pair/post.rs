@@ -1,5 +1,7 @@
 //! Posting: the fast path.
 
+pub(crate) mod deferred;
+
 use std::mem::ManuallyDrop;
 
 use bareverbs_mlx5::wqe::flag;

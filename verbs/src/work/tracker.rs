@@ -4,6 +4,8 @@
 //! Neither side reads the other's counter on its fast path. The poller learns that a slot is filled from the
 //! slot's own sequence number, and the poster rereads the tail only when its cached limit is reached.
 
+mod rewind;
+
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
