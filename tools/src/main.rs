@@ -1,6 +1,7 @@
 //! The `bareverbs` command.
 
 mod devices;
+mod selftest;
 
 use std::io;
 use std::process::ExitCode;
@@ -42,12 +43,15 @@ impl Common {
 enum Command {
     /// List devices, ports and GIDs, and mark the defaults
     Devices,
+    /// Run the conformance cases on a device
+    Selftest(selftest::Args),
 }
 
 fn main() -> ExitCode {
     let Cli { common, command } = Cli::parse();
     let outcome = match command {
         Command::Devices => devices::run(&common),
+        Command::Selftest(args) => selftest::run(&common, &args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,0 +1,6 @@
+# Every conformance case passes, and the device skips exactly those that are listed for it.
+# timeout: 1200
+
+cat "/inside/skips/$DEVICE" > skips
+[ ! -e "/inside/skips/$DEVICE-$KERNEL" ] || cat "/inside/skips/$DEVICE-$KERNEL" >> skips
+bareverbs selftest --skips skips --timeout $((120 * PATIENCE))

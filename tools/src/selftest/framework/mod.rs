@@ -1,0 +1,96 @@
+//! Naming, running and reporting cases.
+
+mod report;
+mod skips;
+mod worker;
+
+use std::fmt;
+
+use bareverbs::Device;
+
+pub use self::report::Report;
+pub use self::skips::PinnedSkips;
+pub use self::worker::{Supervisor, serve};
+
+/// One check of a device.
+pub struct Case {
+    /// The function's name.
+    pub function: &'static str,
+    pub run: fn(&Device) -> anyhow::Result<()>,
+}
+
+/// Every case, with its name: `area/function-name`.
+pub fn all_cases() -> impl Iterator<Item = (String, &'static Case)> {
+    super::AREAS.iter().flat_map(|(area, cases)| {
+        cases.iter().map(move |case| (format!("{area}/{}", case.function.replace('_', "-")), case))
+    })
+}
+
+/// The error with which a case says that the device lacks what it is about.
+#[derive(Debug)]
+pub struct Lacks(pub String);
+
+impl fmt::Display for Lacks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Lacks {}
+
+/// How a case ended, and why.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Verdict {
+    Pass,
+    Fail(String),
+    Skip(String),
+}
+
+impl Verdict {
+    fn of(outcome: anyhow::Result<()>) -> Self {
+        match outcome.map_err(anyhow::Error::downcast) {
+            Ok(()) => Self::Pass,
+            Err(Ok(Lacks(reason))) => Self::Skip(reason),
+            Err(Err(error)) => Self::Fail(format!("{error:#}")),
+        }
+    }
+
+    fn from_parts(result: &str, reason: String) -> Self {
+        match result {
+            "pass" => Self::Pass,
+            "skip" => Self::Skip(reason),
+            _ => Self::Fail(reason),
+        }
+    }
+
+    fn parts(&self) -> (&'static str, Option<&str>) {
+        match self {
+            Self::Pass => ("pass", None),
+            Self::Fail(reason) => ("fail", Some(reason)),
+            Self::Skip(reason) => ("skip", Some(reason)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn no_two_cases_share_a_name() {
+        let mut seen = HashSet::new();
+        for (name, _) in all_cases() {
+            assert!(seen.insert(name.clone()), "{name}");
+        }
+    }
+
+    #[test]
+    fn only_a_missing_capability_is_a_skip() {
+        let lacks = anyhow::Error::new(Lacks("no atomics".into())).context("at 8 bytes");
+        assert_eq!(Verdict::of(Err(lacks)), Verdict::Skip("no atomics".into()));
+        let failure = anyhow::anyhow!("wrong byte").context("at 8 bytes");
+        assert_eq!(Verdict::of(Err(failure)), Verdict::Fail("at 8 bytes: wrong byte".into()));
+    }
+}

@@ -1,0 +1,3 @@
+//! Reliable connections.
+
+pub mod transfer;
