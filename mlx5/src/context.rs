@@ -15,6 +15,7 @@ use crate::{Error, Result};
 pub struct Context {
     pub(crate) uars: Arc<UarPool>,
     pub(crate) records: Arc<RecordPool>,
+    pub(crate) has_devx: bool,
     terms: abi::AllocContextResponse,
     uverbs: Arc<uverbs::Context>,
 }
@@ -31,7 +32,14 @@ impl Context {
             ..Default::default()
         };
         let mut terms = abi::AllocContextResponse::default();
-        let uverbs = uverbs::Context::new(file, Driver::MLX5, DriverData::new(&request, &mut terms))?;
+        let mut open = |flags| {
+            let request = abi::AllocContext { flags, ..request };
+            uverbs::Context::new(Arc::clone(&file), Driver::MLX5, DriverData::new(&request, &mut terms))
+        };
+        // Firmware without user contexts refuses DEVX, which the verbs do not need.
+        let with_devx = open(crate::devx::abi::CONTEXT_FLAG);
+        let has_devx = with_devx.is_ok();
+        let uverbs = with_devx.or_else(|_| open(0))?;
         if terms.tot_bfregs != 0 {
             return Err(Error::Unsupported("the kernel has no dynamic UARs; Linux 6.1 or later is needed"));
         }
@@ -42,7 +50,7 @@ impl Context {
         }
         let uars = UarPool::new(&uverbs, &terms)?;
         let records = RecordPool::new(uverbs.process(), terms.cache_line_size as usize);
-        Ok(Self { uars, records, terms, uverbs })
+        Ok(Self { uars, records, has_devx, terms, uverbs })
     }
 
     /// The device-independent context.

@@ -25,6 +25,7 @@ mod completion_queue;
 mod context;
 mod counter;
 pub mod cqe;
+pub mod devx;
 mod error;
 mod fields;
 mod mmio;

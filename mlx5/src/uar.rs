@@ -38,15 +38,15 @@ pub enum DoorbellMode {
 
 /// One mapped system page of UARs.
 #[derive(Debug)]
-struct Page {
+pub(crate) struct Page {
     // Unmapped before the object is destroyed.
-    mapping: Mapping,
-    _object: Object,
-    first_id: u32,
+    pub(crate) mapping: Mapping,
+    pub(crate) object: Object,
+    pub(crate) first_id: u32,
 }
 
 impl Page {
-    fn allocate(context: &Arc<uverbs::Context>, kind: u8) -> uverbs::Result<Arc<Self>> {
+    pub(crate) fn allocate(context: &Arc<uverbs::Context>, kind: u8) -> uverbs::Result<Arc<Self>> {
         let (mut offset, mut len, mut first_id) = (0u64, 0u32, 0u32);
         let command = Command::new(abi::UAR_ALLOC)
             .creates(alloc_uar::HANDLE)
@@ -61,7 +61,7 @@ impl Page {
             .file()
             .mmap(offset, len as usize)
             .map_err(|cause| uverbs::Error::new("map a UAR", cause))?;
-        Ok(Arc::new(Self { mapping, _object: object, first_id }))
+        Ok(Arc::new(Self { mapping, object, first_id }))
     }
 }
 

@@ -1,5 +1,7 @@
 //! `bareverbs devices`
 
+mod capabilities;
+
 use std::io::{self, Write};
 
 use bareverbs::uverbs::discovery::interface_name;
@@ -7,6 +9,7 @@ use bareverbs::{Device, DeviceInfo, LinkLayer, Port};
 use serde_json::{Value, json};
 
 use crate::Common;
+use capabilities::Capabilities;
 
 /// What opening a device has shown.
 struct Details {
@@ -14,7 +17,7 @@ struct Details {
     ports: Vec<Port>,
 }
 
-pub fn run(common: &Common) -> anyhow::Result<()> {
+pub fn run(common: &Common, with_capabilities: bool) -> anyhow::Result<()> {
     let mut devices = bareverbs::devices()?;
     if let Some(name) = common.device.as_ref().filter(|name| !name.is_empty()) {
         if !devices.iter().any(|info| info.name() == name) {
@@ -29,10 +32,22 @@ pub fn run(common: &Common) -> anyhow::Result<()> {
         let details = info
             .open()
             .and_then(|device| Ok(Details { firmware: device.firmware_version(), ports: device.ports()? }));
+        let capabilities = (with_capabilities && details.is_ok()).then(|| Capabilities::read(&info.open()?));
         if common.json {
-            writeln!(out, "{}", as_json(info, is_default, &details))?;
+            let mut object = as_json(info, is_default, &details);
+            match capabilities {
+                Some(Ok(capabilities)) => object["capabilities"] = capabilities.into_json(),
+                Some(Err(error)) => object["capabilities_error"] = error.to_string().into(),
+                None => {}
+            }
+            writeln!(out, "{object}")?;
         } else {
             print(&mut out, info, is_default, &details)?;
+            match capabilities {
+                Some(Ok(capabilities)) => capabilities.print(&mut out)?,
+                Some(Err(error)) => writeln!(out, "  no capabilities: {error}")?,
+                None => {}
+            }
         }
     }
     Ok(())

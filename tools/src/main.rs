@@ -42,7 +42,11 @@ impl Common {
 #[derive(Subcommand)]
 enum Command {
     /// List devices, ports and GIDs, and mark the defaults
-    Devices,
+    Devices {
+        /// Also print each adapter's firmware capabilities by name
+        #[arg(long)]
+        caps: bool,
+    },
     /// Run the conformance cases on a device
     Selftest(selftest::Args),
 }
@@ -50,7 +54,7 @@ enum Command {
 fn main() -> ExitCode {
     let Cli { common, command } = Cli::parse();
     let outcome = match command {
-        Command::Devices => devices::run(&common),
+        Command::Devices { caps } => devices::run(&common, caps),
         Command::Selftest(args) => selftest::run(&common, &args),
     };
     match outcome {
