@@ -1,10 +1,11 @@
 //! The `bareverbs` command.
 
+mod bench;
 mod devices;
 mod selftest;
 
-use std::io;
 use std::process::ExitCode;
+use std::{fmt, io};
 
 use bareverbs::Device;
 use clap::{Args, Parser, Subcommand};
@@ -47,14 +48,29 @@ enum Command {
         #[arg(long)]
         caps: bool,
     },
+    /// Measure latency, message rate and bandwidth
+    Bench(Box<bench::Arguments>),
     /// Run the conformance cases on a device
     Selftest(selftest::Args),
 }
+
+/// A mistake on the command line that the parser cannot see. The status is 2.
+#[derive(Debug)]
+struct Usage(anyhow::Error);
+
+impl fmt::Display for Usage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#}", self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
 
 fn main() -> ExitCode {
     let Cli { common, command } = Cli::parse();
     let outcome = match command {
         Command::Devices { caps } => devices::run(&common, caps),
+        Command::Bench(arguments) => bench::run(&common, *arguments),
         Command::Selftest(args) => selftest::run(&common, &args),
     };
     match outcome {
@@ -63,7 +79,7 @@ fn main() -> ExitCode {
         Err(error) if error.chain().count() == 1 && is_broken_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
-            ExitCode::FAILURE
+            if error.is::<Usage>() { ExitCode::from(2) } else { ExitCode::FAILURE }
         }
     }
 }

@@ -1,0 +1,349 @@
+//! The queues and the memory of one thread, and the one place where its requests are built.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bareverbs::{
+    Access, Batch, Completion, CompletionQueue, CqOptions, Endpoint, ErrorKind, ExposedBuffer, QueuePair,
+    RawSegment, Refusal, RemoteBuffer, Request, Source,
+};
+
+use super::{Goal, Verb};
+use crate::bench::meter::Measurement;
+use crate::bench::patience::Patience;
+use crate::bench::pattern::Pattern;
+use crate::bench::plan::{AtomicType, DEFAULT_RX_DEPTH, Doorbell};
+use crate::bench::side::Run;
+
+const CACHE_LINE: usize = 64;
+/// Small messages take turns over this much memory, as in perftest: an adapter stalls on one hot line.
+const CYCLE_BYTES: usize = 4096;
+/// Under `--verify` each message in flight has its own slot, within this much memory if two fit.
+const VERIFY_BYTES: usize = 2 << 20;
+/// Room in each queue for the notices that `--verify` sends beside the messages.
+pub const SPARE_REQUESTS: u32 = 16;
+/// How long a sleeping side takes to notice that the test is over.
+const LONGEST_SLEEP: Duration = Duration::from_millis(20);
+
+/// What a request does, and how its data travels.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Shape {
+    Write,
+    WriteInline,
+    Send,
+    SendInline,
+    Read,
+    FetchAdd,
+    CompareSwap,
+}
+
+/// A queue pair or a batch on one.
+pub trait Queue {
+    fn put<P: Source>(&mut self, request: Request<P>) -> Result<(), Refusal>;
+}
+
+impl Queue for QueuePair {
+    #[inline(always)]
+    fn put<P: Source>(&mut self, request: Request<P>) -> Result<(), Refusal> {
+        self.post(request).map_err(|error| error.refusal())
+    }
+}
+
+impl Queue for Batch<'_> {
+    #[inline(always)]
+    fn put<P: Source>(&mut self, request: Request<P>) -> Result<(), Refusal> {
+        self.post(request).map_err(|error| error.refusal())
+    }
+}
+
+/// Where the messages of one queue pair lie, here and at the peer.
+#[derive(Debug, Clone, Copy)]
+pub struct Route {
+    /// The offset of the slots that this side's requests read or fill.
+    pub own: usize,
+    /// The offset of the slots that the peer's requests reach.
+    pub target: usize,
+    pub remote: RemoteBuffer,
+    pub sent: Pattern,
+    pub received: Pattern,
+}
+
+/// The messages: their shape, and the memory that holds them.
+pub struct Messages {
+    pub shape: Shape,
+    pub size: usize,
+    /// The distance from one slot to the next, and that of the first slot from the end of the last.
+    pub stride: usize,
+    pub area: usize,
+    pub verify: bool,
+    /// What travels inline, and where `--verify` builds and checks a message.
+    pub scratch: Vec<u8>,
+    pub memory: ExposedBuffer,
+    address: u64,
+    lkey: u32,
+}
+
+impl Messages {
+    #[inline(always)]
+    fn segment(&self, offset: usize, len: usize) -> RawSegment {
+        // SAFETY: the memory is never a Rust reference, and the link drops its queue pairs before it.
+        unsafe { RawSegment::new(self.address + offset as u64, len as u32, self.lkey) }
+    }
+
+    /// The slot behind the one at `slot`.
+    #[inline(always)]
+    pub fn next_slot(&self, slot: usize) -> usize {
+        if slot + self.stride == self.area { 0 } else { slot + self.stride }
+    }
+
+    pub fn is_inline(&self) -> bool {
+        matches!(self.shape, Shape::WriteInline | Shape::SendInline)
+    }
+
+    /// Posts message `number` from `slot`. Its completion's id is the count of messages up to and with it.
+    #[inline(always)]
+    pub fn post(
+        &self,
+        queue: &mut impl Queue,
+        route: &Route,
+        (number, slot): (u64, usize),
+        signalled: bool,
+    ) -> Result<(), Refusal> {
+        let (data, inline, id) = (self.segment(route.own + slot, self.size), &self.scratch[..], number + 1);
+        // A verified atomic counts in one word.
+        let is_counter = self.verify && matches!(self.shape, Shape::FetchAdd | Shape::CompareSwap);
+        let address = route.remote.address().wrapping_add(if is_counter { 0 } else { slot as u64 });
+        let remote = RemoteBuffer::new(address, u64::MAX, route.remote.rkey());
+        match self.shape {
+            Shape::Write => queue.put(Request::write(data, remote).id(id).signalled(signalled)),
+            Shape::WriteInline => queue.put(Request::write(inline, remote).id(id).signalled(signalled)),
+            Shape::Send => queue.put(Request::send(data).id(id).signalled(signalled)),
+            Shape::SendInline => queue.put(Request::send(inline).id(id).signalled(signalled)),
+            Shape::Read => queue.put(Request::read(data, remote).id(id).signalled(signalled)),
+            Shape::FetchAdd => queue.put(Request::fetch_add(data, remote, 1).id(id).signalled(signalled)),
+            Shape::CompareSwap => {
+                queue.put(Request::compare_swap(data, remote, number, id).id(id).signalled(signalled))
+            }
+        }
+    }
+
+    /// Posts a receive into `slot`, which is also its id.
+    #[inline(always)]
+    pub fn post_receive(&self, qp: &mut QueuePair, route: &Route, slot: usize) -> Result<(), Refusal> {
+        qp.post_receive(slot as u64, self.segment(route.target + slot, self.stride))
+            .map_err(|error| error.refusal())
+    }
+}
+
+/// One queue pair.
+pub struct Flow {
+    pub qp: QueuePair,
+    pub route: Route,
+}
+
+/// A completion queue, polled or slept on.
+pub struct Completions {
+    pub cq: CompletionQueue,
+    pub sleeps: bool,
+}
+
+impl Completions {
+    /// Follows an empty poll. Under `--events` it sleeps, and may then have a completion.
+    #[inline(always)]
+    pub fn idle(&mut self, patience: &mut Patience) -> Result<Option<Completion>> {
+        if self.sleeps { self.sleep(patience) } else { patience.idle().map(|()| None) }
+    }
+
+    #[inline(never)]
+    fn sleep(&mut self, patience: &mut Patience) -> Result<Option<Completion>> {
+        match self.cq.wait(LONGEST_SLEEP) {
+            Ok(completion) => Ok(Some(completion)),
+            Err(error) if error.kind() == ErrorKind::TimedOut => patience.look_up().map(|()| None),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+/// Everything that one thread measures with. The queue pairs come first, since they must be dropped first.
+pub struct Link {
+    pub flows: Vec<Flow>,
+    pub completions: Completions,
+    pub messages: Messages,
+    pub verb: Verb,
+    pub tx_depth: u32,
+    pub rx_depth: u32,
+    pub post_list: u32,
+    pub cq_mod: u32,
+    inline_limit: usize,
+}
+
+impl Link {
+    /// Creates the queues, with their receives posted, for messages of up to the run's size.
+    pub fn new(run: &Run<'_>, thread: usize, verb: Verb, goal: Goal) -> Result<Self> {
+        let Run { device, plan, local, size, is_client } = *run;
+        let count = plan.qp.unwrap_or(1) as usize;
+        let stride = size.max(1).next_multiple_of(CACHE_LINE);
+        let (mut tx_depth, mut rx_depth) = (plan.tx_depth(), plan.rx_depth.unwrap_or(DEFAULT_RX_DEPTH));
+        let slots = match goal {
+            Goal::Latency => 1,
+            Goal::Bandwidth if plan.verify => {
+                let slots = (VERIFY_BYTES / (stride * count)).max(2) as u32;
+                (tx_depth, rx_depth) = (tx_depth.min(slots), rx_depth.min(slots));
+                if verb == Verb::Send { tx_depth.max(rx_depth) as usize } else { tx_depth as usize }
+            }
+            Goal::Bandwidth => (CYCLE_BYTES / stride).max(1),
+        };
+        rx_depth = match verb {
+            Verb::Send => rx_depth,
+            Verb::Write if plan.verify && goal == Goal::Bandwidth => SPARE_REQUESTS,
+            _ => 0,
+        };
+        let inline_limit = plan.inline_size.unwrap_or(if goal == Goal::Latency { 220 } else { 28 }) as usize;
+
+        let send_depth = tx_depth + SPARE_REQUESTS;
+        let cq_options = CqOptions::new().blocking(plan.events).spin_before_sleep(Duration::ZERO);
+        let cq =
+            device.completion_queue_with(&cq_options.capacity(count as u32 * (send_depth + rx_depth)))?;
+        let area = slots * stride;
+        let rights = match verb {
+            Verb::Write => Access::WRITE,
+            Verb::Send => Access::empty(),
+            Verb::Read => Access::READ,
+            Verb::Atomic => Access::ATOMIC,
+        };
+        let memory = device.expose(2 * count * area, rights)?;
+        let messages = Messages {
+            shape: match (verb, plan.atomic_type) {
+                (Verb::Write, _) => Shape::Write,
+                (Verb::Send, _) => Shape::Send,
+                (Verb::Read, _) => Shape::Read,
+                (Verb::Atomic, Some(AtomicType::CmpAndSwap)) => Shape::CompareSwap,
+                (Verb::Atomic, _) => Shape::FetchAdd,
+            },
+            size,
+            stride,
+            area,
+            verify: plan.verify,
+            scratch: Vec::new(),
+            address: memory.address(),
+            lkey: memory.lkey(),
+            memory,
+        };
+        let mut link = Self {
+            flows: Vec::new(),
+            completions: Completions { cq, sleeps: plan.events },
+            messages,
+            verb,
+            tx_depth,
+            rx_depth,
+            post_list: plan.post_list.unwrap_or(1).min(tx_depth),
+            cq_mod: 1,
+            inline_limit: if matches!(verb, Verb::Write | Verb::Send) { inline_limit } else { 0 },
+        };
+        link.resize(
+            size,
+            plan.cq_mod.or((goal == Goal::Latency && rights.intersects(!Access::WRITE)).then_some(1)),
+        );
+        link.touch_memory()?;
+
+        let options = local.qp_options(plan).send_depth(send_depth).receive_depth(rx_depth);
+        let options = options.inline_bytes(link.inline_limit.min(size) as u32);
+        for index in 0..count {
+            let mut qp = device.queue_pair(&link.completions.cq, &options.clone().tag(index as u64))?;
+            ensure!(
+                plan.doorbell != Some(Doorbell::Blueflame) || qp.has_blueflame(),
+                "--doorbell blueflame: {} has no BlueFlame register for queue pair {}",
+                device.name(),
+                index + 1
+            );
+            let pattern = |from_client| {
+                Pattern::new((thread as u64) << 32 | (index as u64) << 1 | u64::from(from_client))
+            };
+            let route = Route {
+                own: 2 * index * area,
+                target: (2 * index + 1) * area,
+                remote: RemoteBuffer::new(0, 0, 0),
+                sent: pattern(is_client),
+                received: pattern(!is_client),
+            };
+            for slot in (0..area).step_by(stride).cycle().take(rx_depth as usize) {
+                link.messages.post_receive(&mut qp, &route, slot)?;
+            }
+            if plan.verify && verb == Verb::Read {
+                link.messages.lay_out_for_reading(&route)?;
+            }
+            link.flows.push(Flow { qp, route });
+        }
+        Ok(link)
+    }
+
+    /// Pages that were never written would all be the kernel's one page of zeros, which flatters a copy.
+    fn touch_memory(&self) -> Result<()> {
+        let memory = &self.messages.memory;
+        Ok((0..memory.len()).step_by(4096).try_for_each(|offset| memory.write(offset, &[0]))?)
+    }
+
+    /// Goes on with messages of `size`, which is at most what the link was made for.
+    pub fn resize(&mut self, size: usize, cq_mod: Option<u32>) {
+        let (messages, inline) = (&mut self.messages, size <= self.inline_limit && self.inline_limit > 0);
+        messages.size = size;
+        messages.shape = match messages.shape {
+            Shape::Write | Shape::WriteInline if inline => Shape::WriteInline,
+            Shape::Send | Shape::SendInline if inline => Shape::SendInline,
+            Shape::WriteInline => Shape::Write,
+            Shape::SendInline => Shape::Send,
+            other => other,
+        };
+        messages.scratch = vec![0; if inline || messages.verify { size } else { 0 }];
+        let default = if size > 8192 { 1 } else { (self.tx_depth / 4).clamp(1, 32) };
+        self.cq_mod = cq_mod.unwrap_or(default).min(self.tx_depth);
+    }
+
+    /// What the peer must know of queue pair `index`.
+    pub fn offer(&self, index: usize) -> Result<(Endpoint, RemoteBuffer)> {
+        let Flow { qp, route } = &self.flows[index];
+        Ok((
+            qp.endpoint(),
+            self.messages.memory.remote().slice(route.target as u64, self.messages.area as u64)?,
+        ))
+    }
+
+    /// Connects queue pair `index` to what the peer offers.
+    pub fn accept(&mut self, run: &Run<'_>, index: usize, offer: (Endpoint, RemoteBuffer)) -> Result<()> {
+        let flow = &mut self.flows[index];
+        flow.route.remote =
+            offer.1.slice(0, self.messages.area as u64).context("the peer's buffer is too short")?;
+        Ok(flow.qp.connect_with(&offer.0, &run.plan.connect_options())?)
+    }
+
+    /// Adds the settings that were in effect.
+    pub fn describe(&self, measurement: Measurement, goal: Goal) -> Result<Measurement> {
+        let qp = &self.flows[0].qp;
+        let attributes = qp.query()?;
+        let doorbell = match qp.device().mlx5() {
+            Some(_) if qp.has_blueflame() && self.post_list == 1 => "blueflame",
+            Some(_) => "plain",
+            None => "system call",
+        };
+        let mut described = measurement
+            .with("transport", "RC")
+            .with("mtu_bytes", attributes.mtu.map(|mtu| mtu.bytes()))
+            .with("gid_index", attributes.gid_index)
+            .with("queue_pairs", self.flows.len())
+            .with("tx_depth", if goal == Goal::Latency { 1 } else { self.tx_depth })
+            .with("post_list", self.post_list)
+            .with("cq_mod", self.cq_mod)
+            .with("doorbell", doorbell)
+            .with("events", self.completions.sleeps);
+        described = match self.verb {
+            Verb::Write | Verb::Send => described.with("inline_bytes", self.inline_limit),
+            Verb::Read | Verb::Atomic => described.with("read_depth", attributes.read_depth),
+        };
+        Ok(match self.messages.shape {
+            Shape::Send | Shape::SendInline => described.with("rx_depth", self.rx_depth),
+            Shape::FetchAdd => described.with("atomic", "fetch-and-add"),
+            Shape::CompareSwap => described.with("atomic", "compare-and-swap"),
+            _ => described,
+        })
+    }
+}
