@@ -1,5 +1,7 @@
 //! A ConnectX in software.
 
+pub mod cm;
+
 use std::io;
 use std::sync::Arc;
 

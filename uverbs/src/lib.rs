@@ -14,6 +14,7 @@
 //! ```
 
 pub mod abi;
+pub mod cm;
 mod command;
 mod context;
 mod decode;

@@ -28,6 +28,18 @@ pub enum ErrorKind {
     PortDown,
     /// A wait has timed out.
     TimedOut,
+    /// Nothing listens at the address, or the peer's connection manager objects.
+    Refused,
+    /// The peer's program has turned the connection down; see [`Error::rejection`].
+    Rejected,
+    /// There is no way to the address.
+    Unreachable,
+    /// The connection has ended.
+    Disconnected,
+    /// Something else listens at the address.
+    AddressInUse,
+    /// The device has been removed.
+    DeviceRemoved,
     /// A request has completed with this status.
     Completion(Status),
     /// The kernel has refused for another reason; see [`Error::errno`].
@@ -41,13 +53,14 @@ struct Details {
     kind: ErrorKind,
     errno: Option<i32>,
     message: String,
+    rejection: Option<Box<[u8]>>,
 }
 
 impl Error {
     /// An error of this kind, for the layers built on this crate.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self(Box::new(Details { kind, errno: None, message: message.to_string() }))
+        Self(Box::new(Details { kind, errno: None, message: message.to_string(), rejection: None }))
     }
 
     /// What kind of thing went wrong.
@@ -58,6 +71,18 @@ impl Error {
     /// The kernel's error number, if the kernel refused.
     pub fn errno(&self) -> Option<i32> {
         self.0.errno
+    }
+
+    /// The private data with which the peer [rejected](crate::cm::Incoming::reject) the connection, padded with
+    /// zeros.
+    pub fn rejection(&self) -> Option<&[u8]> {
+        self.0.rejection.as_deref()
+    }
+
+    pub(crate) fn rejected(data: &[u8]) -> Self {
+        let mut error = Self::new(ErrorKind::Rejected, "the peer has rejected the connection");
+        error.0.rejection = Some(data.into());
+        error
     }
 
     /// Says what the error concerns, before what it says already.

@@ -33,6 +33,7 @@
 //!
 //! Handles may be dropped in any order. In a forked child they are inert.
 
+pub mod cm;
 mod completion;
 mod descriptor;
 mod device;

@@ -1,5 +1,7 @@
 //! Moving a queue pair through its states to a connection, and reading them back.
 
+mod negotiated;
+
 use std::time::Duration;
 
 use bareverbs_uverbs::abi::verbs::{ModifyQp, QpDestination, qp_mask};
