@@ -3,6 +3,7 @@
 //! A case is a function from a freshly opened device to an [`Outcome`](support::Outcome). To add one, name it in
 //! its area's `CASES`. To add an area, give it a file here and a line in [`AREAS`].
 
+mod cm;
 mod framework;
 mod rc;
 #[allow(dead_code)]
@@ -21,6 +22,7 @@ use crate::Common;
 const AREAS: &[(&str, &[Case])] = &[
     // An area that spans several files has a line for each.
     ("rc", rc::transfer::CASES),
+    ("cm", cm::CASES),
 ];
 
 #[derive(clap::Args)]

@@ -1,7 +1,7 @@
 //! Listening, connecting and accepting without blocking.
 
 use std::fmt;
-use std::net::ToSocketAddrs;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -85,8 +85,14 @@ impl Channel {
             let uid = table.new_uid();
             let bind = |address| {
                 let id = self.0.manager.create_id(uid)?;
-                id.bind(address::qualify(address, &ports)).map_err(failure::of_binding)?;
-                id.listen(options.backlog).map_err(failure::of_binding)?;
+                id.bind(address::qualify(address, &ports)).map_err(|cause| {
+                    // A port that a wildcard or loopback address holds is reported like an address that is not ours.
+                    let other_port = address::qualify(with_any_port(address), &ports);
+                    let is_taken =
+                        self.0.manager.create_id(uid).is_ok_and(|probe| probe.bind(other_port).is_ok());
+                    failure::of_binding(cause, is_taken)
+                })?;
+                id.listen(options.backlog).map_err(|cause| failure::of_binding(cause, false))?;
                 let found = id.addresses()?;
                 match u64::from_be(found.node_guid) {
                     guid if guid != 0 && guid != self.device().guid() => Err(failure::other_adapter(guid)),
@@ -225,6 +231,11 @@ impl fmt::Debug for Channel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Channel").field(&self.device().name()).finish()
     }
+}
+
+fn with_any_port(mut address: SocketAddr) -> SocketAddr {
+    address.set_port(0);
+    address
 }
 
 #[cfg(feature = "soft")]

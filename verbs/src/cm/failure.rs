@@ -57,9 +57,11 @@ pub(super) fn of_resolving(cause: uverbs::Error) -> Error {
 }
 
 /// The kernel's refusal to bind or listen.
-pub(super) fn of_binding(cause: uverbs::Error) -> Error {
+pub(super) fn of_binding(cause: uverbs::Error, other_ports_bind: bool) -> Error {
     match cause.errno() {
-        Some(libc::EADDRINUSE) => Error::new(ErrorKind::AddressInUse, cause),
+        Some(errno) if errno == libc::EADDRINUSE || errno == libc::EADDRNOTAVAIL && other_ports_bind => {
+            Error::new(ErrorKind::AddressInUse, "the port is in use")
+        }
         Some(libc::EADDRNOTAVAIL | libc::ENODEV) => {
             Error::new(ErrorKind::NotFound, cause).advice("no RDMA interface of this host has that address")
         }

@@ -18,6 +18,8 @@ pub struct Port {
     pub mtu: Mtu,
     /// Its LID, on InfiniBand.
     pub lid: u16,
+    /// The LID of its subnet manager, on InfiniBand, or 0 if it has none.
+    pub subnet_manager_lid: u16,
     /// The longest message, in bytes.
     pub max_message_bytes: u32,
     /// Whether every packet needs a global route header, as on RoCE and on InfiniBand virtual functions.
@@ -65,6 +67,7 @@ impl Device {
             link_layer,
             mtu: Mtu::from_code(port.active_mtu).unwrap_or(Mtu::Bytes256),
             lid: port.lid,
+            subnet_manager_lid: port.sm_lid,
             max_message_bytes: port.max_msg_sz,
             needs_global_route: link_layer == LinkLayer::Ethernet
                 || port.flags & port_flag::GRH_REQUIRED != 0,
