@@ -47,6 +47,9 @@ pub trait Attendant: Debug + Send + Sync {
 
     /// The caller found the completion queue empty, and lends its thread to the device.
     fn idle(&self);
+
+    /// While a queue pair is watched, its doorbell may be rung by a plain store, of which nobody tells.
+    fn watch(&self, _watched: bool) {}
 }
 
 /// The kernel's device node.

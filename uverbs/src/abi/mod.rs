@@ -3,6 +3,7 @@
 //! Fields keep the kernel's names, so that its headers and sources document them.
 
 pub mod ioctl;
+pub mod timers;
 pub mod verbs;
 
 /// Where the kernel's header puts each field of one structure.

@@ -4,13 +4,13 @@ mod connect;
 mod endpoint;
 mod options;
 mod post;
-mod timers;
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex};
 
 use bareverbs_uverbs::Process;
+use bareverbs_uverbs::abi::timers;
 use bareverbs_uverbs::abi::verbs::QpCapacities;
 
 use connect::LocalEnd;

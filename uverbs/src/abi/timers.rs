@@ -5,7 +5,7 @@ use std::time::Duration;
 const CODES: u8 = 32;
 
 /// The time that an acknowledgement timeout's code stands for.
-pub(super) fn ack_timeout(code: u8) -> Duration {
+pub fn ack_timeout(code: u8) -> Duration {
     match code % CODES {
         0 => Duration::MAX,
         exponent => Duration::from_nanos(4096 << exponent),
@@ -14,7 +14,7 @@ pub(super) fn ack_timeout(code: u8) -> Duration {
 
 /// The time that a receiver-not-ready delay's code stands for: 10, 20, 30, 40, 60, 80, 120 µs and so on, with
 /// 0 as the last step.
-pub(super) fn rnr_delay(code: u8) -> Duration {
+pub fn rnr_delay(code: u8) -> Duration {
     let step = if code.is_multiple_of(CODES) { CODES } else { code % CODES };
     Duration::from_micros(match step {
         1 => 10,
@@ -24,7 +24,7 @@ pub(super) fn rnr_delay(code: u8) -> Duration {
 }
 
 /// The code of the shortest step of `timer` that lasts `wanted`, or else of its longest.
-pub(super) fn code_for(wanted: Duration, timer: fn(u8) -> Duration) -> u8 {
+pub fn code_for(wanted: Duration, timer: fn(u8) -> Duration) -> u8 {
     (1..CODES).find(|&code| timer(code) >= wanted).unwrap_or(0)
 }
 

@@ -1,0 +1,160 @@
+//! Writing CQEs, and arming.
+
+use bareverbs_mlx5::CqIndex;
+use bareverbs_mlx5::cqe::{Cqe, op_own};
+use zerocopy::IntoBytes;
+
+use super::memory::read_record;
+use super::{Area, Core, Engine, Event, Host, Refused, Violation};
+
+const CQE_BYTES: usize = size_of::<Cqe>();
+
+/// What a completion queue is created with.
+#[derive(Debug, Clone)]
+pub struct CqConfig {
+    /// Its ring.
+    pub ring: Area,
+    /// The number of entries: a power of two.
+    pub entries: u32,
+    /// Their size in bytes: 64 or 128.
+    pub entry_bytes: usize,
+    /// The bus address of its doorbell record.
+    pub record: u64,
+    /// The UAR on which it is armed.
+    pub uar: u32,
+    /// Whether entries are written whatever the consumer index says.
+    pub ignore_overrun: bool,
+    /// Whether entries carry the time.
+    pub timestamps: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Armed {
+    No,
+    ForSolicited,
+    ForAny,
+}
+
+pub(super) struct Cq {
+    number: u32,
+    config: CqConfig,
+    produced: CqIndex,
+    /// The consumer index when it was last read.
+    consumed: CqIndex,
+    /// Just behind the latest solicited or failed entry.
+    solicited_end: CqIndex,
+    armed: Armed,
+    events: u32,
+    overrun: bool,
+    pub(super) users: i32,
+}
+
+impl Cq {
+    pub(super) fn new(number: u32, config: CqConfig) -> Result<Self, Refused> {
+        if !config.entries.is_power_of_two()
+            || config.entries > 1 << 22
+            || !matches!(config.entry_bytes, 64 | 128)
+        {
+            return Err(Refused::BadSize("the completion queue's size"));
+        }
+        let start = CqIndex::default();
+        Ok(Self {
+            number,
+            config,
+            produced: start,
+            consumed: start,
+            solicited_end: start,
+            armed: Armed::No,
+            events: 0,
+            overrun: false,
+            users: 0,
+        })
+    }
+
+    /// The most data that an entry can carry, in bytes.
+    pub(super) fn data_room(&self) -> usize {
+        self.config.entry_bytes / 2
+    }
+
+    #[inline]
+    fn has_room(&mut self, host: &impl Host) -> bool {
+        let is_full = |cq: &Self| cq.produced.since(cq.consumed) >= cq.config.entries;
+        if is_full(self) {
+            self.consumed = read_record(host, self.config.record).map_or(self.consumed, CqIndex::new);
+        }
+        !self.overrun && (self.config.ignore_overrun || !is_full(self))
+    }
+
+    fn notify(&mut self, host: &mut impl Host) {
+        (self.armed, self.events) = (Armed::No, self.events.wrapping_add(1));
+        host.event(Event::Completion(self.number));
+    }
+}
+
+impl<H: Host> Core<H> {
+    /// Writes one entry, with `data` inside it if that is not empty.
+    #[inline]
+    pub(super) fn write_cqe(&mut self, number: u32, mut cqe: Cqe, data: &[u8]) {
+        let (host, Some(cq)) = (&mut self.host, self.cqs.get_mut(number)) else { return };
+        if !cq.has_room(host) {
+            if !std::mem::replace(&mut cq.overrun, true) {
+                host.violation(&Violation::CqOverrun { cq: number, entries: cq.config.entries });
+                host.event(Event::CqError(number));
+            }
+            return;
+        }
+        let CqConfig { ring, entries, entry_bytes, timestamps, .. } = &cq.config;
+        let entry = cq.produced.slot(*entries) * entry_bytes;
+        if *timestamps && !cqe.is_failure() {
+            cqe.timestamp = host.clock().into();
+        }
+        cqe.op_own |= cq.produced.owner_bit(*entries);
+        if data.len() > CQE_BYTES / 2 {
+            cqe.op_own |= op_own::DATA_IN_64_BYTES;
+            ring.write(host, entry, data);
+        } else if !data.is_empty() {
+            cqe.op_own |= op_own::DATA_IN_32_BYTES;
+            cqe.as_mut_bytes()[..data.len()].copy_from_slice(data);
+        }
+        host.cqe(number, &cqe);
+        if ring.write(host, entry + entry_bytes - CQE_BYTES, cqe.as_bytes()).is_none() {
+            cq.overrun = true;
+            return host.event(Event::CqError(number));
+        }
+        cq.produced = cq.produced.plus(1);
+        let solicited = cqe.op_own & op_own::SOLICITED != 0 || cqe.is_failure();
+        if solicited {
+            cq.solicited_end = cq.produced;
+        }
+        if cq.armed == Armed::ForAny || solicited && cq.armed == Armed::ForSolicited {
+            cq.notify(host);
+        }
+    }
+}
+
+impl<H: Host> Engine<H> {
+    /// Takes the eight bytes that were stored at offset 0x20 of a UAR.
+    pub fn arm(&mut self, uar: u32, bytes: [u8; 8]) {
+        let word = u64::from_be_bytes(bytes);
+        let (command, number, host) = ((word >> 32) as u32, word as u32 & 0xff_ffff, &mut self.core.host);
+        let object = "completion queue";
+        let Some(cq) = self.core.cqs.get_mut(number) else {
+            return host.violation(&Violation::UnknownQueue { object, number });
+        };
+        if cq.config.uar != uar {
+            return host.violation(&Violation::WrongUar { object, number, used: uar, own: cq.config.uar });
+        }
+        if command >> 28 & 3 != cq.events & 3 {
+            // An event is on its way, which software has not counted yet.
+            self.core.stale_arms += 1;
+            return;
+        }
+        let solicited_only = command & 1 << 24 != 0 && cq.armed != Armed::ForAny;
+        cq.armed = if solicited_only { Armed::ForSolicited } else { Armed::ForAny };
+        let waiting = cq.produced.since(CqIndex::new(command));
+        let newer_than_wanted = if solicited_only { cq.produced.since(cq.solicited_end) } else { 0 };
+        if waiting > newer_than_wanted {
+            cq.notify(host);
+        }
+    }
+}

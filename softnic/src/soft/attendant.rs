@@ -1,0 +1,109 @@
+//! What stands in for the silicon that watches a doorbell page: the caller's own thread.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use bareverbs_mlx5::uar::{ARM_OFFSET, DOORBELL_OFFSET};
+use bareverbs_uverbs::Attendant;
+
+use super::context::{Context, Object};
+use super::identity::BLUEFLAME_BYTES;
+use super::node::Node;
+use super::uar::Uar;
+use crate::engine::Host;
+
+/// How often a poller reads the acknowledgements that did not ride on packets.
+const POLLS_PER_ACKNOWLEDGEMENT: u32 = 4;
+/// How often it reads the clock.
+const POLLS_PER_TIMER: u32 = 32;
+/// How long it finds nothing before it offers its core, which the peer may be waiting for.
+const POLLS_PER_YIELD: u32 = 512;
+/// The number that stands for any UAR but the queue's own.
+const FOREIGN_UAR: u32 = 0;
+
+struct QueueAttendant {
+    node: Arc<Node>,
+    uar: Arc<Uar>,
+    qp_number: Option<u32>,
+    /// Plain loads and stores suffice: the counts only pace the work.
+    polls: AtomicU32,
+    fruitless_polls: AtomicU32,
+}
+
+impl Context {
+    pub(super) fn attendant(&self, handle: u32) -> Option<Arc<dyn Attendant>> {
+        let (uar, qp_number) = match self.get(handle)? {
+            Object::Cq { uar, .. } => (uar, None),
+            Object::Qp(qp) => (&qp.uar, Some(qp.number)),
+            _ => return None,
+        };
+        let (node, uar) = (Arc::clone(self.node.shared()), Arc::clone(uar));
+        Some(Arc::new(QueueAttendant {
+            node,
+            uar,
+            qp_number,
+            polls: AtomicU32::new(0),
+            fruitless_polls: AtomicU32::new(0),
+        }))
+    }
+}
+
+fn count(counter: &AtomicU32) -> u32 {
+    let value = counter.load(Ordering::Relaxed).wrapping_add(1);
+    counter.store(value, Ordering::Relaxed);
+    value
+}
+
+impl Attendant for QueueAttendant {
+    fn doorbell(&self, address: usize, first: [u8; 8], len: usize) {
+        if !self.node.process.is_current() {
+            return;
+        }
+        let mut engine = self.node.enter();
+        match self.uar.offset_of(address) {
+            Some(ARM_OFFSET) => {
+                engine.arm(self.uar.id, first);
+                engine.prepare_for_sleep();
+            }
+            Some(offset @ DOORBELL_OFFSET..) if len > first.len() && engine.host().is_strict() => {
+                let mut copy = [0; BLUEFLAME_BYTES / 2];
+                let copy = &mut copy[..len.min(BLUEFLAME_BYTES / 2)];
+                self.uar.read(offset, copy);
+                engine.doorbell(self.uar.id, copy);
+            }
+            Some(DOORBELL_OFFSET..) => engine.doorbell(self.uar.id, &first),
+            _ if self.qp_number.is_some() => engine.doorbell(FOREIGN_UAR, &first),
+            _ => engine.arm(FOREIGN_UAR, first),
+        }
+    }
+
+    fn idle(&self) {
+        if !self.node.process.is_current() {
+            return;
+        }
+        let polls = count(&self.polls);
+        let worked = self.node.try_enter().is_some_and(|mut engine| {
+            engine.host_mut().note_poll();
+            engine.poll(polls.is_multiple_of(POLLS_PER_ACKNOWLEDGEMENT))
+                | (polls.is_multiple_of(POLLS_PER_TIMER) && engine.run_timers())
+        });
+        if worked {
+            self.fruitless_polls.store(0, Ordering::Relaxed);
+        } else if count(&self.fruitless_polls).is_multiple_of(POLLS_PER_YIELD) {
+            std::thread::yield_now();
+        }
+    }
+
+    fn watch(&self, watched: bool) {
+        if let Some(number) = self.qp_number.filter(|_| self.node.process.is_current()) {
+            self.node.enter().watch(number, watched);
+        }
+    }
+}
+
+impl fmt::Debug for QueueAttendant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("soft0")
+    }
+}

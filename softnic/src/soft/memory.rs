@@ -1,0 +1,87 @@
+//! Protection domains and memory regions.
+
+use std::io;
+
+use bareverbs_uverbs::abi::ioctl::{driver, invoke_write};
+use bareverbs_uverbs::abi::verbs::{self as abi, access};
+use bareverbs_uverbs::{Call, page_size};
+
+use super::context::{Context, Object, core_request};
+use super::node::EngineGuard;
+use super::{errno, require};
+use crate::engine::{Key, right};
+
+/// The access flags that a device may ignore, such as relaxed ordering.
+const OPTIONAL_ACCESS: u32 = 0x3ff << 20;
+/// A hint that the memory is in huge pages.
+const HUGETLB: u32 = 1 << 7;
+
+impl Context {
+    pub(super) fn alloc_domain(&mut self, call: &mut Call<'_>) -> io::Result<()> {
+        let number = self.node.enter().host_mut().next_number();
+        call.output(driver::UHW_OUT, &number)?;
+        call.output(invoke_write::CORE_OUT, &self.add(Object::Domain(number), &[]))
+    }
+
+    /// The engine's number for a protection domain.
+    pub(super) fn domain(&self, handle: u32) -> io::Result<u32> {
+        if let Some(Object::Domain(number)) = self.get(handle) { Ok(*number) } else { errno(libc::EINVAL) }
+    }
+
+    pub(super) fn register(&mut self, call: &mut Call<'_>) -> io::Result<()> {
+        let abi::RegMr { start, length, hca_va, pd_handle, access_flags, .. } = core_request(call)?;
+        let flags = access_flags & !(OPTIONAL_ACCESS | HUGETLB);
+        let writable = flags & access::LOCAL_WRITE != 0;
+        if flags >= access::MW_BIND << 1 {
+            return errno(libc::EOPNOTSUPP);
+        }
+        require(writable || flags & (access::REMOTE_WRITE | access::REMOTE_ATOMIC) == 0)?;
+        require(length > 0 && (start ^ hca_va).is_multiple_of(page_size() as u64))?;
+        let domain = self.domain(pd_handle)?;
+        fault_in(start, length, writable)?;
+        let key = Key {
+            domain,
+            rights: right::LOCAL_READ | rights(flags),
+            start: hca_va,
+            len: length,
+            translation: crate::engine::Translation::Contiguous(start),
+            ..Key::default()
+        };
+        let value = create_key(&mut self.node.enter(), key)?;
+        let mr_handle = self.add(Object::Region(value >> 8), &[pd_handle]);
+        call.output(invoke_write::CORE_OUT, &abi::RegMrResponse { mr_handle, lkey: value, rkey: value })
+    }
+}
+
+/// Gives `key` an index and a variant, and returns the two together.
+pub(super) fn create_key(engine: &mut EngineGuard<'_>, key: Key) -> io::Result<u32> {
+    let index = engine.unused_number(|engine, index| engine.key(index).is_ok());
+    // Neighbouring keys differ in both parts, so that a key that is off by a little opens nothing.
+    let variant = (index as u8).wrapping_mul(37);
+    engine.create_key(index, Key { variant, ..key })?;
+    Ok(index << 8 | u32::from(variant))
+}
+
+/// The engine's rights for the kernel's access flags.
+pub(super) fn rights(flags: u32) -> u8 {
+    let pairs = [
+        (access::LOCAL_WRITE, right::LOCAL_WRITE),
+        (access::REMOTE_READ, right::REMOTE_READ),
+        (access::REMOTE_WRITE, right::REMOTE_WRITE),
+        (access::REMOTE_ATOMIC, right::ATOMIC),
+    ];
+    pairs.iter().filter(|(flag, _)| flags & flag != 0).map(|(_, right)| right).sum()
+}
+
+/// Stands in for pinning: the pages become present, and memory that is not mapped as needed gives `EFAULT`.
+pub(super) fn fault_in(address: u64, len: u64, writable: bool) -> io::Result<()> {
+    let first = address - address % page_size() as u64;
+    let Some(end) = address.checked_add(len).filter(|&end| end <= isize::MAX as u64) else {
+        return errno(libc::EINVAL);
+    };
+    let advice = if writable { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
+    // SAFETY: this advice changes no contents, and fails on a range that is not mapped.
+    let advise = |len: u64| unsafe { libc::madvise(first as *mut libc::c_void, len as usize, advice) } == 0;
+    // An empty range fails only where the advice is unknown, as under some emulators.
+    if advise(end - first) || !advise(0) { Ok(()) } else { errno(libc::EFAULT) }
+}

@@ -1,0 +1,161 @@
+//! `soft0`: the engine behind the uverbs ABI, inside the process.
+
+mod attendant;
+mod completion_queue;
+mod context;
+mod events;
+mod fabric;
+mod host;
+mod identity;
+mod memory;
+mod node;
+mod queue_pair;
+mod service;
+mod uar;
+
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::{fmt, io};
+
+use bareverbs_uverbs::discovery::Driver;
+use bareverbs_uverbs::{Attendant, Call, DeviceFile, Mapping, Mtu, Process, QpState};
+
+use self::context::Context;
+use crate::engine::{Faults, QpAttributes, Violation};
+use crate::lock;
+
+/// How one open [`SoftDevice`] presents itself.
+#[derive(Debug, Clone, Copy)]
+#[must_use]
+pub struct Settings {
+    mtu: Mtu,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { mtu: Mtu::Bytes4096 }
+    }
+}
+
+impl Settings {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The port's MTU. The default is 4096.
+    pub fn mtu(mut self, mtu: Mtu) -> Self {
+        self.mtu = mtu;
+        self
+    }
+}
+
+/// One open device file of `soft0`. All of a process's share one engine, and reach those of the user's other
+/// processes. Faults concern only the queue pairs of the file that they are set on, present and future.
+pub struct SoftDevice {
+    process: Process,
+    context: ManuallyDrop<Mutex<Context>>,
+}
+
+impl SoftDevice {
+    /// Opens the device.
+    pub fn open(settings: Settings) -> io::Result<Arc<Self>> {
+        let context = Context::new(node::Membership::join()?, settings);
+        Ok(Arc::new(Self { process: Process::current(), context: ManuallyDrop::new(Mutex::new(context)) }))
+    }
+
+    /// While it is stalled, no request starts.
+    pub fn set_stalled(&self, stalled: bool) {
+        self.change_faults(|faults| faults.stalled = stalled);
+    }
+
+    /// While completions are held, requests are executed and receives complete, but the send queues' successful
+    /// completions wait.
+    pub fn set_completions_held(&self, held: bool) {
+        self.change_faults(|faults| faults.completions_held = held);
+    }
+
+    /// While it is unplugged, every new message to it or from it is lost, and is retried as on a card.
+    pub fn set_unplugged(&self, unplugged: bool) {
+        self.change_faults(|faults| faults.unplugged = unplugged);
+    }
+
+    /// Moves every connected queue pair to the error state, as a fatal error on each would.
+    pub fn fail_queue_pairs(&self) {
+        let Ok(context) = self.context() else { return };
+        let mut engine = context.node.enter();
+        for number in context.qp_numbers() {
+            if engine.query_qp(number).is_ok_and(|(state, _)| state >= QpState::ReadyToReceive) {
+                let _ = engine.modify_qp(number, QpState::Error, &QpAttributes::default());
+            }
+        }
+    }
+
+    /// The latest violations in this whole process, oldest first. Each has also been printed to standard error.
+    pub fn violations(&self) -> Vec<Violation> {
+        self.context().map_or_else(
+            |_| Vec::new(),
+            |context| context.node.enter().host().violations.iter().cloned().collect(),
+        )
+    }
+
+    /// How many objects have been made on this file and not destroyed.
+    pub fn object_count(&self) -> usize {
+        self.context().map_or(0, |context| context.objects.len())
+    }
+
+    fn change_faults(&self, change: impl FnOnce(&mut Faults)) {
+        let Ok(mut context) = self.context() else { return };
+        change(&mut context.faults);
+        let mut engine = context.node.enter();
+        for number in context.qp_numbers() {
+            let _ = engine.set_faults(number, context.faults);
+        }
+    }
+
+    /// A forked child has a copy of the engine but not its thread, and its locks may be held for ever.
+    fn context(&self) -> io::Result<MutexGuard<'_, Context>> {
+        if self.process.is_current() { Ok(lock(&self.context)) } else { errno(libc::EACCES) }
+    }
+}
+
+// SAFETY: the engine reaches memory only through rings, records and keys that requests have named, forgets
+// each when its object is destroyed, and writes a CQE only behind its request's data.
+unsafe impl DeviceFile for SoftDevice {
+    unsafe fn ioctl(&self, request: &mut [u8]) -> io::Result<()> {
+        // SAFETY: passed on to the caller.
+        self.context()?.answer(&mut unsafe { Call::new(request, Driver::MLX5) }?)
+    }
+
+    fn mmap(&self, offset: u64, len: usize) -> io::Result<Mapping> {
+        self.context()?.map_uar(offset, len)
+    }
+
+    fn attendant(&self, _object: u16, handle: u32) -> Option<Arc<dyn Attendant>> {
+        self.context().ok()?.attendant(handle)
+    }
+}
+
+impl Drop for SoftDevice {
+    fn drop(&mut self) {
+        if self.process.is_current() {
+            // SAFETY: the context is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.context) };
+        }
+    }
+}
+
+impl fmt::Debug for SoftDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("soft0")
+    }
+}
+
+fn errno<T>(code: i32) -> io::Result<T> {
+    Err(io::Error::from_raw_os_error(code))
+}
+
+/// Fails as the kernel does for a bad argument.
+fn require(holds: bool) -> io::Result<()> {
+    if holds { Ok(()) } else { errno(libc::EINVAL) }
+}
