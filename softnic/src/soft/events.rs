@@ -1,5 +1,6 @@
 //! The descriptors on which `soft0` reports events. Writing to them never blocks.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd};
@@ -24,24 +25,46 @@ const ASYNC_BYTES: i32 = 256 << 10;
 pub(super) struct AsyncEvents {
     writer: OwnedFd,
     /// With a reader always open, no write raises `SIGPIPE`.
-    _reader: OwnedFd,
+    reader: OwnedFd,
 }
 
-/// Where one object's asynchronous events go.
-#[derive(Clone)]
+impl AsyncEvents {
+    fn push(&self, event: &AsyncEvent) {
+        let _ = nix::unistd::write(&self.writer, event.as_bytes());
+    }
+
+    fn pop(&self) -> Option<AsyncEvent> {
+        let mut event = AsyncEvent::default();
+        (nix::unistd::read(&self.reader, event.as_mut_bytes()) == Ok(size_of_val(&event))).then_some(event)
+    }
+}
+
+/// Where one object's asynchronous events go. As in the kernel, those that are unread go with the object,
+/// since its user handle may come to name another.
 pub(super) struct Listener {
     events: Option<Arc<AsyncEvents>>,
     pub(super) user_handle: u64,
+    /// A bit for each type of event that it has told. Objects of other kinds may have the same user handle.
+    told: Cell<u32>,
 }
 
 impl Listener {
     pub(super) fn tell(&self, event_type: u32) {
         if let Some(events) = &self.events {
-            let _ = nix::unistd::write(
-                &events.writer,
-                AsyncEvent { element: self.user_handle, event_type, reserved: 0 }.as_bytes(),
-            );
+            self.told.update(|told| told | 1 << event_type);
+            events.push(&AsyncEvent { element: self.user_handle, event_type, reserved: 0 });
         }
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let told = self.told.get();
+        let Some(events) = self.events.as_ref().filter(|_| told != 0) else { return };
+        let is_foreign =
+            |event: &AsyncEvent| event.element != self.user_handle || told & 1 << event.event_type == 0;
+        let kept: Vec<_> = std::iter::from_fn(|| events.pop()).filter(is_foreign).collect();
+        kept.iter().for_each(|event| events.push(event));
     }
 }
 
@@ -70,12 +93,12 @@ impl Context {
         let theirs = reader.try_clone()?;
         call.created(alloc_async_event::FD_HANDLE, theirs.as_raw_fd() as u32)?;
         let _ = theirs.into_raw_fd();
-        self.async_events.get_or_insert_with(|| Arc::new(AsyncEvents { writer, _reader: reader }));
+        self.async_events.get_or_insert_with(|| Arc::new(AsyncEvents { writer, reader }));
         Ok(())
     }
 
     pub(super) fn listener(&self, user_handle: u64) -> Listener {
-        Listener { events: self.async_events.clone(), user_handle }
+        Listener { events: self.async_events.clone(), user_handle, told: Cell::new(0) }
     }
 
     pub(super) fn create_channel(&mut self, call: &mut Call<'_>) -> io::Result<()> {
