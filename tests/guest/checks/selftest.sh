@@ -1,5 +1,6 @@
 # Every conformance case passes, and the device skips exactly those that are listed for it.
 # timeout: 1200
+# expected-complaint: rxe0: qp#[0-9]+ .* non-flush error status
 
 cat "/inside/skips/$DEVICE" > skips
 [ ! -e "/inside/skips/$DEVICE-$KERNEL" ] || cat "/inside/skips/$DEVICE-$KERNEL" >> skips

@@ -3,10 +3,11 @@
 //! A case is a function from a freshly opened device to an [`Outcome`](support::Outcome). To add one, name it in
 //! its area's `CASES`. To add an area, give it a file here and a line in [`AREAS`].
 
+mod async_events;
 mod cm;
+mod cq;
 mod framework;
 mod rc;
-#[allow(dead_code)]
 mod support;
 
 use std::io::{self, Write};
@@ -22,6 +23,13 @@ use crate::Common;
 const AREAS: &[(&str, &[Case])] = &[
     // An area that spans several files has a line for each.
     ("rc", rc::transfer::CASES),
+    ("rc", rc::atomic::CASES),
+    ("rc", rc::flow::CASES),
+    ("rc", rc::failure::CASES),
+    ("rc", rc::lifecycle::CASES),
+    ("cq", cq::polling::CASES),
+    ("cq", cq::notification::CASES),
+    ("async", async_events::CASES),
     ("cm", cm::CASES),
 ];
 
@@ -49,6 +57,7 @@ fn known_prefix(prefix: &str) -> Result<String, String> {
         return Ok(prefix.to_owned());
     }
     let mut areas: Vec<_> = AREAS.iter().map(|(area, _)| *area).collect();
+    areas.sort_unstable();
     areas.dedup();
     Err(format!("no case begins with that; the areas are {}", areas.join(", ")))
 }

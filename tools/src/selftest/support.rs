@@ -165,3 +165,26 @@ pub fn settle(a: &mut Side, b: &mut Side) -> Outcome {
     drop(a.cq.success(u64::MAX, Operation::Send)?);
     b.cq.success(u64::MAX, Operation::Receive).map(drop)
 }
+
+/// Sends `message` from `a` to `b`, and checks that it arrives.
+pub fn deliver(a: &mut Side, b: &mut Side, message: &[u8]) -> Outcome {
+    b.qp.post_receive(u64::MAX, b.qp.device().alloc(message.len())?)?;
+    a.qp.post(Request::send(filled(a.qp.device(), message)?).id(u64::MAX))?;
+    drop(a.cq.success(u64::MAX, Operation::Send)?);
+    same_bytes("the message", &returned(b.cq.success(u64::MAX, Operation::Receive)?)?, message)
+}
+
+/// Whether a completion queue's descriptor is readable, or becomes so within `timeout`.
+pub fn is_signalled(cq: &CompletionQueue, timeout: Duration) -> Result<bool> {
+    Ok(bareverbs::uverbs::wait_readable(cq.fd().context("the queue has no descriptor")?, timeout)?)
+}
+
+/// Waits until `holds` says that `what` is so.
+pub fn eventually(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Outcome {
+    let start = Instant::now();
+    while !holds()? {
+        ensure!(start.elapsed() < PATIENCE, "waited {PATIENCE:?} in vain until {what}");
+        std::thread::sleep(Duration::from_micros(200));
+    }
+    Ok(())
+}

@@ -1,0 +1,4 @@
+//! Completion queues.
+
+pub mod notification;
+pub mod polling;
