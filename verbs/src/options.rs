@@ -1,7 +1,9 @@
 //! The shape that every set of options shares.
 
 /// Declares a struct of options: private fields, their defaults, and a setter for each. A field marked
-/// `optional` is `None` until it is set.
+/// `optional` is `None` until it is set. It is exported for the crates of this workspace, and is no part of the API.
+#[doc(hidden)]
+#[macro_export]
 macro_rules! options {
     (
         $(#[$attribute:meta])*

@@ -33,7 +33,7 @@ struct Registration {
 pub(super) struct Allocation {
     pub(super) start: NonNull<u8>,
     pub(super) len: usize,
-    rights: Access,
+    pub(super) rights: Access,
     registrations: Mutex<Vec<Registration>>,
     storage: Storage,
 }
@@ -52,6 +52,10 @@ impl Allocation {
         let mapping = mapping
             .map_err(|cause| Error::from(cause).context(format_args!("cannot allocate {len} bytes")))?;
         Ok(Self::new(mapping.start(), len, rights, Storage::Mapped(mapping)))
+    }
+
+    pub(super) fn mapped(mapping: Mapping, rights: Access) -> Self {
+        Self::new(mapping.start(), mapping.size(), rights, Storage::Mapped(mapping))
     }
 
     pub(super) fn owning(mut bytes: Vec<u8>, rights: Access) -> Self {

@@ -36,6 +36,11 @@ impl Device {
         self.adopt(bytes, rights).map(ExposedBuffer)
     }
 
+    /// Exposes a mapping, such as a shared one of a file, and unmaps it once no device can reach it.
+    pub fn expose_mapping(&self, mapping: crate::uverbs::Mapping, rights: Access) -> Result<ExposedBuffer> {
+        Span::whole(self, Allocation::mapped(mapping, rights)).map(ExposedBuffer).map_err(|(error, _)| error)
+    }
+
     /// Exposes memory that something else owns.
     ///
     /// # Safety
@@ -52,6 +57,11 @@ impl ExposedBuffer {
     /// What a peer needs to reach the selected range.
     pub fn remote(&self) -> RemoteBuffer {
         RemoteBuffer::new(self.address(), self.len() as u64, self.0.keys().remote)
+    }
+
+    /// What peers may do to it.
+    pub fn rights(&self) -> Access {
+        self.0.rights()
     }
 
     /// Another buffer over `range`, counted from the start of the whole buffer.

@@ -97,6 +97,10 @@ impl Span {
         self.0.start.addr().get() - self.0.allocation.start.addr().get() - self.0.part.start
     }
 
+    pub(super) fn rights(&self) -> crate::Access {
+        self.0.allocation.rights
+    }
+
     pub(super) fn keys(&self) -> Keys {
         self.0.keys
     }
