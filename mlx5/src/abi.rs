@@ -20,7 +20,12 @@ abi_numbers! {
     /// `MLX5_IB_CREATE_CQ_FLAGS_*`
     cq_flag: u16 { UAR_PAGE_INDEX = 1 << 1 }
     /// `MLX5_QP_FLAG_*`
-    qp_flag: u32 { SCATTER_CQE = 1 << 1, UAR_PAGE_INDEX = 1 << 10 }
+    qp_flag: u32 {
+        SCATTER_CQE = 1 << 1, TYPE_DCT = 1 << 4, TYPE_DCI = 1 << 5, ALLOW_SCATTER_CQE = 1 << 8,
+        UAR_PAGE_INDEX = 1 << 10,
+    }
+    /// `MLX5_IB_MMAP_*`: bits 8 to 15 of a page offset.
+    mmap_command: u64 { CLOCK_INFO = 7 }
 }
 
 abi_structs! {
@@ -52,6 +57,23 @@ abi_structs! {
         0 buf_addr: u64, 8 db_addr: u64, 16 sq_wqe_count: u32, 20 rq_wqe_count: u32, 24 rq_wqe_shift: u32,
         28 flags: u32, 32 uidx: u32, 36 bfreg_index: u32, 40 access_key: u64, 48 ece_options: u32,
         52 dci_streams: [u8; 2], 54 reserved: u16,
+    }
+    /// Where a shared receive queue's ring and record are.
+    CreateSrq = mlx5_ib_create_srq[32] {
+        0 buf_addr: u64, 8 db_addr: u64, 16 flags: u32, 20 reserved0: u32, 24 uidx: u32, 28 reserved1: u32,
+    }
+    /// The device's number for a new shared receive queue.
+    CreateSrqResponse = mlx5_ib_create_srq_resp[8] { 0 srqn: u32, 4 reserved: u32 }
+    /// The next hop of a RoCE address handle.
+    CreateAhResponse = mlx5_ib_create_ah_resp[16] { 0 response_length: u32, 4 dmac: [u8; 6], 10 reserved: [u8; 6] }
+    /// The number of a DC target that has become ready to receive.
+    ModifyQpResponse = mlx5_ib_modify_qp_resp[16] {
+        0 response_length: u32, 4 dctn: u32, 8 ece_options: u32, 12 reserved: u32,
+    }
+    /// The page that relates the device's ticks to its clock. `sign` is odd while the kernel rewrites it.
+    ClockInfo = mlx5_ib_clock_info[56] {
+        0 sign: u32, 4 resv: u32, 8 nsec: u64, 16 cycles: u64, 24 frac: u64, 32 mult: u32, 36 shift: u32,
+        40 mask: u64, 48 overflow_period: u64,
     }
     /// What the driver chose for a new queue pair.
     CreateQpResponse = mlx5_ib_create_qp_resp[40] {

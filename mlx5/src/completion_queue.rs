@@ -9,8 +9,8 @@ use bareverbs_uverbs::{Attendant, CqRequest, DriverData, Mapping, Object};
 
 use crate::abi::{self, cq_flag};
 use crate::backing::Backing;
-use crate::cqe::{Cqe, NEVER_WRITTEN, op_own};
-use crate::placement::{Placement, Purpose, place_ring};
+use crate::cqe::{Cqe, Entry, NEVER_WRITTEN, op_own};
+use crate::placement::{Placement, Purpose};
 use crate::record::{Record, Word};
 use crate::uar::Location;
 use crate::{Context, CqIndex, Error, Result, barrier, mmio};
@@ -65,6 +65,19 @@ impl Ring {
     fn op_own(&self, index: CqIndex) -> &AtomicU8 {
         // SAFETY: the byte is inside the ring.
         unsafe { self.cqe(index).byte_add(offset_of!(Cqe, op_own)).cast().as_ref() }
+    }
+
+    /// # Safety
+    /// The entry is ready and unconsumed.
+    #[inline]
+    unsafe fn entry(&self, index: CqIndex) -> Entry {
+        // SAFETY: passed on to the caller.
+        let mut entry = Entry::from(unsafe { self.cqe(index).read() });
+        if entry.op_own & op_own::DATA_IN_64_BYTES != 0 && self.stride > size_of::<Cqe>() {
+            // SAFETY: in such a ring, the 64 bytes before a CQE belong to its entry.
+            entry.first_half = unsafe { self.cqe(index).sub(1).cast().read() };
+        }
+        entry
     }
 
     /// The entry at `index`, if the device has written it on that lap.
@@ -158,7 +171,8 @@ impl CompletionQueue {
         )?;
         let (entries, stride) =
             ((options.request.capacity.max(1) + 1).next_power_of_two(), options.entry_size as usize);
-        let mapping = place_ring(options.placement, Purpose::CompletionRing, entries as usize * stride)?;
+        let mapping =
+            context.place_ring(options.placement, Purpose::CompletionRing, entries as usize * stride)?;
         let record = context.records.take()?;
         let ring = Ring { first: mapping.at(stride - size_of::<Cqe>()).cast(), entries, stride };
         // An entry of zeros would read as a successful send.
@@ -217,6 +231,18 @@ impl CompletionQueue {
         self.ring.ready(self.consumer).map(|cqe| unsafe { cqe.as_ref() })
     }
 
+    /// A copy of the next entry with the [data](Entry::data) that it may carry, if the device has written it.
+    #[inline]
+    pub fn peek_entry(&self) -> Option<Entry> {
+        // SAFETY: the entry is ready.
+        self.ring.ready(self.consumer).map(|_| unsafe { self.ring.entry(self.consumer) })
+    }
+
+    /// The register through which the queue is armed.
+    pub fn arm_register(&self) -> NonNull<u8> {
+        self.handle.0.arm_register.pointer()
+    }
+
     /// Hands the next entry back to the device.
     ///
     /// # Safety
@@ -270,16 +296,16 @@ impl CompletionQueue {
     }
 
     /// Removes and returns the entries that `unwanted` picks. The others keep their order.
-    pub fn purge(&mut self, mut unwanted: impl FnMut(&Cqe) -> bool) -> Vec<Cqe> {
+    pub fn purge(&mut self, mut unwanted: impl FnMut(&Cqe) -> bool) -> Vec<Entry> {
         let (ring, start) = (self.ring, self.consumer);
         let ready =
             (0..ring.entries).take_while(|&step| ring.ready(start.plus(step)).is_some()).count() as u32;
         let mut removed = Vec::new();
         for step in (0..ready).rev() {
             // SAFETY: the entry is ready, and not yet overwritten by this walk.
-            let cqe = unsafe { ring.cqe(start.plus(step)).read() };
-            if unwanted(&cqe) {
-                removed.push(cqe);
+            let entry = unsafe { ring.entry(start.plus(step)) };
+            if unwanted(&entry) {
+                removed.push(entry);
             } else if !removed.is_empty() {
                 // SAFETY: both entries are ready, so the device leaves them alone.
                 unsafe { self.move_entry(start.plus(step), start.plus(step + removed.len() as u32)) };

@@ -16,6 +16,7 @@ pub struct Context {
     pub(crate) uars: Arc<UarPool>,
     pub(crate) records: Arc<RecordPool>,
     pub(crate) has_devx: bool,
+    pub(crate) numa_node: Option<u32>,
     terms: abi::AllocContextResponse,
     uverbs: Arc<uverbs::Context>,
 }
@@ -50,7 +51,14 @@ impl Context {
         }
         let uars = UarPool::new(&uverbs, &terms)?;
         let records = RecordPool::new(uverbs.process(), terms.cache_line_size as usize);
-        Ok(Self { uars, records, has_devx, terms, uverbs })
+        Ok(Self { uars, records, has_devx, numa_node: None, terms, uverbs })
+    }
+
+    /// Places the rings that are created from now on on this NUMA node.
+    #[must_use]
+    pub fn on_numa_node(mut self, node: Option<u32>) -> Self {
+        self.numa_node = node;
+        self
     }
 
     /// The device-independent context.

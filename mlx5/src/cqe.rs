@@ -1,6 +1,7 @@
 //! Completion queue entries: what the device writes for software.
 
 use std::fmt;
+use std::ops::Deref;
 
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -108,6 +109,13 @@ impl Cqe {
         self.opcode() < Opcode::Resize.code()
     }
 
+    /// Whether it reports a success that has neither data in the entry nor an invalidated key.
+    #[inline(always)]
+    pub fn is_plain_success(&self) -> bool {
+        const LATER_OPCODES: u8 = !((Opcode::ReceivedWithInvalidate.code() << 4) - 1);
+        self.op_own & (LATER_OPCODES | op_own::DATA_IN_32_BYTES | op_own::DATA_IN_64_BYTES) == 0
+    }
+
     /// Whether it reports a send or a receive that failed.
     #[inline(always)]
     pub fn is_failure(&self) -> bool {
@@ -184,6 +192,46 @@ impl Cqe {
             .add(63..64, "solicited", self.op_own & op_own::SOLICITED != 0)
             .add(63..64, "owner", self.op_own & op_own::OWNER);
         list.fields
+    }
+}
+
+/// A [`Cqe`] together with the rest of its entry.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Entry {
+    cqe: Cqe,
+    pub(crate) first_half: [u8; 64],
+}
+
+impl Entry {
+    /// The bytes that arrived here in place of the WQE's buffer, into which the poller must copy them.
+    #[inline]
+    pub fn data(&self) -> Option<&[u8]> {
+        let room = match self.op_own & (op_own::DATA_IN_32_BYTES | op_own::DATA_IN_64_BYTES) {
+            op_own::DATA_IN_32_BYTES if self.is_success() => &self.cqe.as_bytes()[..32],
+            op_own::DATA_IN_64_BYTES if self.is_success() => &self.first_half,
+            _ => return None,
+        };
+        let request = wqe::Opcode::from_code((self.opcode_and_qp.get() >> 24) as u8);
+        // An atomic's completion states no length.
+        let is_atomic = self.is_for_send_queue() && request.is_some_and(wqe::Opcode::is_atomic);
+        let len = if is_atomic { size_of::<u64>() } else { self.len.get() as usize };
+        Some(&room[..len.min(room.len())])
+    }
+}
+
+impl From<Cqe> for Entry {
+    #[inline]
+    fn from(cqe: Cqe) -> Self {
+        Self { cqe, first_half: [0; 64] }
+    }
+}
+
+impl Deref for Entry {
+    type Target = Cqe;
+
+    #[inline(always)]
+    fn deref(&self) -> &Cqe {
+        &self.cqe
     }
 }
 

@@ -19,12 +19,15 @@
 //! ```
 
 pub mod abi;
+mod address;
 mod backing;
 pub mod barrier;
+mod clock;
 mod completion_queue;
 mod context;
 mod counter;
 pub mod cqe;
+mod dc_target;
 pub mod devx;
 mod error;
 mod fields;
@@ -34,18 +37,22 @@ mod queue_pair;
 mod receive_queue;
 mod record;
 mod send_queue;
+mod shared_receive_queue;
 mod sizing;
 pub mod uar;
 pub mod wqe;
 
+pub use clock::Clock;
 pub use completion_queue::{CompletionQueue, CqHandle, CqOptions, CqeSize};
 pub use context::Context;
 pub use counter::{CqIndex, WqeCounter};
+pub use dc_target::DcTarget;
 pub use error::{Error, Result};
 pub use fields::Field;
 pub use placement::{Placement, Purpose};
-pub use queue_pair::{QpHandle, QpOptions, QueuePair};
+pub use queue_pair::{QpHandle, QpOptions, QueuePair, Transport, WqeReader};
 pub use receive_queue::ReceiveQueue;
 pub use send_queue::SendQueue;
 pub use send_queue::deferred::{Doorbell, SendMark, write_blueflame};
+pub use shared_receive_queue::{SharedReceiveQueue, SrqHandle};
 pub use sizing::Geometry;

@@ -5,6 +5,7 @@ use std::io;
 
 use bareverbs_uverbs::{self as uverbs, Mapping, page_size};
 
+use crate::Context;
 use crate::backing::map_ring;
 
 /// What a queue wants memory for.
@@ -50,11 +51,24 @@ pub(crate) fn ask(
     Ok(Some(mapping))
 }
 
-/// Zeroed, page-aligned memory for a ring: the caller's if it has any to give.
-pub(crate) fn place_ring(
-    placement: Option<&dyn Placement>,
-    purpose: Purpose,
-    len: usize,
-) -> uverbs::Result<Mapping> {
-    ask(placement, purpose, len, page_size())?.map_or_else(|| map_ring(len), Ok)
+impl Context {
+    /// Zeroed, page-aligned memory for a ring: the caller's if it has any to give.
+    pub(crate) fn place_ring(
+        &self,
+        placement: Option<&dyn Placement>,
+        purpose: Purpose,
+        len: usize,
+    ) -> uverbs::Result<Mapping> {
+        ask(placement, purpose, len, page_size())?.map_or_else(|| self.map_ring(len), Ok)
+    }
+
+    /// Maps zeroed, page-aligned memory for a ring, near the device.
+    pub(crate) fn map_ring(&self, bytes: usize) -> uverbs::Result<Mapping> {
+        let ring = map_ring(bytes)?;
+        if let Some(node) = self.numa_node {
+            // A container may forbid memory policies, and a ring works on any node.
+            let _ = ring.prefer_node(node);
+        }
+        Ok(ring)
+    }
 }

@@ -62,16 +62,8 @@ impl ReceiveQueue {
         let offset = usize::from(self.next.get() & self.entry_mask) * self.stride;
         // SAFETY: the mask keeps the entry inside the ring.
         let entry = unsafe { self.ring.add(offset) }.cast::<DataSegment>();
-        let mut used = 0;
-        for segment in segments.iter().filter(|segment| !segment.is_empty()) {
-            // SAFETY: the caller guarantees that the segments fit an entry that the device is not reading.
-            unsafe { entry.add(used).write(*segment) };
-            used += 1;
-        }
-        if used * UNIT_BYTES < self.stride {
-            // SAFETY: the entry has room for one more.
-            unsafe { entry.add(used).write(DataSegment::END_OF_LIST) };
-        }
+        // SAFETY: the caller guarantees that the segments fit an entry that the device is not reading.
+        unsafe { write_list(entry, self.stride, segments) };
         let next = self.next.plus(1);
         self.next = next;
         barrier::to_device();
@@ -82,5 +74,23 @@ impl ReceiveQueue {
     pub(crate) fn restart(&mut self) {
         self.next = WqeCounter::default();
         self.record.store(0);
+    }
+}
+
+/// Writes the segments that are not empty, and ends the list if it is shorter than its room.
+///
+/// # Safety
+/// `list` can be written for `room_bytes`, which hold the segments.
+#[inline(always)]
+pub(crate) unsafe fn write_list(list: NonNull<DataSegment>, room_bytes: usize, segments: &[DataSegment]) {
+    let mut used = 0;
+    for segment in segments.iter().filter(|segment| !segment.is_empty()) {
+        // SAFETY: passed on to the caller.
+        unsafe { list.add(used).write(*segment) };
+        used += 1;
+    }
+    if used * UNIT_BYTES < room_bytes {
+        // SAFETY: there is room for one more.
+        unsafe { list.add(used).write(DataSegment::END_OF_LIST) };
     }
 }

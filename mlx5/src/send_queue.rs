@@ -2,6 +2,8 @@
 
 pub(crate) mod deferred;
 
+mod staging;
+
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -10,7 +12,7 @@ use bareverbs_uverbs::Attendant;
 
 use crate::mmio::{self, Block};
 use crate::record::Word;
-use crate::wqe::{BLOCK_BYTES, Data, MAX_UNITS, Request, RingWriter, UNIT_BYTES, flag};
+use crate::wqe::{BLOCK_BYTES, Data, Request, RingWriter, UNIT_BYTES, flag};
 use crate::{QpHandle, WqeCounter, barrier};
 
 const UNITS_PER_BLOCK: usize = BLOCK_BYTES / UNIT_BYTES;
@@ -31,8 +33,9 @@ pub struct SendQueue {
     record: Word,
     /// The half of the register that the next doorbell goes to.
     register: NonNull<u8>,
-    /// The size of a half, whose bit tells the two apart; 0 without BlueFlame.
+    /// The size of a half, whose bit tells the two apart; 0 on a non-cached register.
     half_bytes: usize,
+    blueflame: bool,
     attendant: Option<Arc<dyn Attendant>>,
     owner: QpHandle,
 }
@@ -56,6 +59,7 @@ impl SendQueue {
             record: memory.record.words[1],
             register: memory.register.location.pointer(),
             half_bytes: memory.register.half_bytes,
+            blueflame: memory.register.blueflame,
             attendant: memory.object.attendant(),
             owner: owner.clone(),
         }
@@ -69,7 +73,7 @@ impl SendQueue {
 
     /// Whether small WQEs are copied to the device along with their doorbell.
     pub fn has_blueflame(&self) -> bool {
-        self.half_bytes != 0
+        self.blueflame
     }
 
     /// The ring's memory.
@@ -101,7 +105,7 @@ impl SendQueue {
         unsafe { self.store_block(&block, units) };
         self.publish();
         // A WQE of one unit gains nothing from BlueFlame.
-        if self.half_bytes != 0 && units > 1 {
+        if self.blueflame && units > 1 {
             // SAFETY: a half holds at least one block.
             unsafe { mmio::write_block(self.register, block) };
             self.finish_doorbell(block[0], BLOCK_BYTES);
@@ -122,7 +126,7 @@ impl SendQueue {
             // SAFETY: the caller guarantees room.
             Some((block, units)) => unsafe { self.store_block(&block, units) },
             // SAFETY: as above.
-            None => _ = unsafe { self.store_long(request, data) },
+            None => unsafe { self.store_long(request, data) },
         }
     }
 
@@ -141,10 +145,8 @@ impl SendQueue {
 
     /// Copies out the bytes of the WQE that begins at `counter`.
     pub fn copy_wqe(&self, counter: WqeCounter) -> Vec<u8> {
-        // SAFETY: the blocks are in the ring, which is written only through `&mut self`.
-        let read = |index| unsafe { self.block(counter.plus(index)).cast::<[u8; BLOCK_BYTES]>().read() };
-        let units = usize::from(read(0)[7]) & MAX_UNITS;
-        (0..).flat_map(read).take(units * UNIT_BYTES).collect()
+        // SAFETY: the ring is written only through `&mut self`.
+        unsafe { self.owner.copy_wqe(counter) }
     }
 
     /// Forgets every WQE, as the device does in a reset. The BlueFlame halves keep their turn.
@@ -182,31 +184,50 @@ impl SendQueue {
         self.next = self.next.plus(1);
     }
 
-    /// Returns the WQE's size in units.
-    ///
     /// # Safety
     /// The ring has room for the WQE.
     #[inline(never)]
-    unsafe fn store_long(&mut self, request: Request, data: Data<'_>) -> usize {
+    unsafe fn store_long(&mut self, request: Request, data: Data<'_>) {
         // SAFETY: passed on to the caller.
-        let writer = unsafe { RingWriter::new(self.ring.cast(), self.ring_bytes(), self.next) };
-        let units = request.write(data, self.next, self.queue, writer);
+        unsafe { self.store_with(|counter, queue, ring| request.write(None, data, counter, queue, ring)) }
+    }
+
+    /// Stages the WQE that `write` produces. It returns the size in units.
+    ///
+    /// # Safety
+    /// The ring has room for the WQE.
+    #[inline(always)]
+    unsafe fn store_with(&mut self, write: impl FnOnce(WqeCounter, u64, RingWriter) -> usize) {
+        // SAFETY: passed on to the caller.
+        let ring = unsafe { RingWriter::new(self.ring.cast(), self.ring_bytes(), self.next) };
+        let units = write(self.next, self.queue, ring);
+        self.last = self.next;
         self.next = self.next.plus(units.div_ceil(UNITS_PER_BLOCK) as u16);
-        units
     }
 
     /// # Safety
     /// As for [`post`](Self::post).
     #[inline(never)]
     unsafe fn post_long(&mut self, request: Request, data: Data<'_>) {
-        let first = self.next;
         // SAFETY: passed on to the caller.
-        let units = unsafe { self.store_long(request, data) };
-        let blocks = self.next.since(first);
+        unsafe {
+            self.store_long(request, data);
+            self.ring_one();
+        }
+    }
+
+    /// Announces one staged WQE, with a BlueFlame copy where that is possible.
+    ///
+    /// # Safety
+    /// As for [`ring`](Self::ring), and every earlier WQE has been announced.
+    #[inline]
+    pub unsafe fn ring_one(&mut self) {
+        let (first, blocks) = (self.last, self.next.since(self.last));
         // SAFETY: the block is in the ring, which only this thread writes.
         let first_word = unsafe { self.block(first).cast::<u64>().read() };
+        let units = u64::from_be(first_word) as u8;
         self.publish();
-        if units == 1 || units * UNIT_BYTES > self.half_bytes {
+        if !self.blueflame || units == 1 || usize::from(blocks) * BLOCK_BYTES > self.half_bytes {
             return self.plain_doorbell(first_word);
         }
         for index in 0..blocks {

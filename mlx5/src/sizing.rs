@@ -3,11 +3,11 @@
 use bareverbs_uverbs::abi::verbs::QpCapacities;
 
 use crate::abi::AllocContextResponse;
-use crate::wqe::{BLOCK_BYTES, INLINE_HEADER_BYTES, MAX_UNITS, UNIT_BYTES};
-use crate::{Error, Result};
+use crate::wqe::{AddressVector, BLOCK_BYTES, INLINE_HEADER_BYTES, MAX_UNITS, UNIT_BYTES};
+use crate::{Error, QpOptions, Result, Transport};
 
-/// The control and remote-address segments. An atomic has more, but always fits one block.
-const HEADER_BYTES: u64 = 2 * UNIT_BYTES as u64;
+/// A UMR's control segments, key context and inline translation.
+const BIND_BYTES: u64 = 3 * BLOCK_BYTES as u64;
 /// Half the range of a WQE counter, beyond which two positions could not be ordered.
 const MAX_RING_ENTRIES: u32 = 1 << 15;
 
@@ -27,10 +27,23 @@ pub struct Geometry {
 
 impl Geometry {
     /// Sizes the rings so that they hold `asked`, even if every request is of the largest kind.
-    pub(crate) fn new(asked: &QpCapacities, terms: &AllocContextResponse) -> Result<Self> {
+    pub(crate) fn new(
+        asked: &QpCapacities,
+        options: &QpOptions,
+        terms: &AllocContextResponse,
+    ) -> Result<Self> {
         const UNIT: u64 = UNIT_BYTES as u64;
+        const ADDRESS: u64 = size_of::<AddressVector>() as u64;
+
+        // An atomic has one unit more than a write, but with its one segment it fits the same blocks.
+        let header_bytes = match options.transport {
+            _ if options.windows => BIND_BYTES,
+            Transport::Rc | Transport::Uc => 2 * UNIT,
+            Transport::Ud => UNIT + ADDRESS,
+            Transport::Dc => 2 * UNIT + ADDRESS,
+        };
         let largest_wqe = u64::from(terms.max_sq_desc_sz).min(MAX_UNITS as u64 * UNIT);
-        let largest_data = largest_wqe.saturating_sub(HEADER_BYTES);
+        let largest_data = largest_wqe.saturating_sub(header_bytes);
         let (segments, inline) = (u64::from(asked.max_send_sge), u64::from(asked.max_inline_data));
         Error::check_limit("the number of send segments", segments, largest_data / UNIT)?;
         Error::check_limit(
@@ -39,11 +52,11 @@ impl Geometry {
             largest_data.saturating_sub(INLINE_HEADER_BYTES as u64),
         )?;
         let data_bytes = (segments * UNIT).max(INLINE_HEADER_BYTES as u64 + inline);
-        let wqe_blocks = (HEADER_BYTES + data_bytes).div_ceil(BLOCK_BYTES as u64) as u32;
+        let wqe_blocks = (header_bytes + data_bytes).div_ceil(BLOCK_BYTES as u64) as u32;
         let deepest = terms.max_send_wqebb.min(MAX_RING_ENTRIES) / wqe_blocks;
         Error::check_limit("the send depth", asked.max_send_wr.into(), deepest)?;
         let send_blocks = (asked.max_send_wr.max(1) * wqe_blocks).next_power_of_two();
-        let data_room = (u64::from(wqe_blocks) * BLOCK_BYTES as u64 - HEADER_BYTES).min(largest_data) as u32;
+        let data_room = (u64::from(wqe_blocks) * BLOCK_BYTES as u64 - header_bytes).min(largest_data) as u32;
 
         let most_segments = u64::from(terms.max_rq_desc_sz) / UNIT;
         Error::check_limit("the number of receive segments", asked.max_recv_sge.into(), most_segments)?;

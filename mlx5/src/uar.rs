@@ -10,8 +10,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use bareverbs_uverbs::{self as uverbs, Command, Mapping, Object};
 
-use crate::Result;
 use crate::abi::{self, alloc_uar, uar_type};
+use crate::{Error, Result};
 
 /// The size of a UAR, whatever the system's page size.
 pub const UAR_BYTES: usize = 4096;
@@ -34,6 +34,12 @@ pub enum DoorbellMode {
     Automatic,
     /// A plain doorbell on the context's shared, non-cached register.
     Shared,
+    /// BlueFlame on a register of its own. Creation fails where there is none to be had.
+    BlueFlame,
+    /// A plain doorbell on a write-combining register of its own: the device always fetches the WQE.
+    Plain,
+    /// A plain doorbell on a non-cached UAR of its own.
+    NonCached,
 }
 
 /// One mapped system page of UARs.
@@ -117,15 +123,25 @@ impl UarPool {
         Location { page: Arc::clone(&self.shared), offset: ARM_OFFSET }
     }
 
-    pub(crate) fn doorbell(self: &Arc<Self>, mode: DoorbellMode) -> Register {
-        let dedicated = match mode {
+    pub(crate) fn doorbell(self: &Arc<Self>, mode: DoorbellMode) -> Result<Register> {
+        const NONE_LEFT: Error = Error::Unsupported(
+            "no write-combining doorbell register is to be had: the platform has none, or all are in use",
+        );
+        let first_of = |page| Location { page, offset: DOORBELL_OFFSET };
+        let combining = match mode {
             DoorbellMode::Automatic => self.take_blueflame(),
-            DoorbellMode::Shared => None,
+            DoorbellMode::BlueFlame | DoorbellMode::Plain => Some(self.take_blueflame().ok_or(NONE_LEFT)?),
+            DoorbellMode::Shared | DoorbellMode::NonCached => None,
         };
-        let half_bytes = if dedicated.is_some() { self.register_bytes / 2 } else { 0 };
-        let location =
-            dedicated.unwrap_or_else(|| Location { page: Arc::clone(&self.shared), offset: DOORBELL_OFFSET });
-        Register { location, half_bytes, turn: AtomicUsize::new(0), pool: Arc::clone(self) }
+        let (location, half_bytes) = match (combining, mode) {
+            (Some(location), _) => (location, self.register_bytes / 2),
+            (None, DoorbellMode::NonCached) => {
+                (first_of(Page::allocate(&self.context, uar_type::NON_CACHED)?), 0)
+            }
+            (None, _) => (first_of(Arc::clone(&self.shared)), 0),
+        };
+        let blueflame = half_bytes != 0 && mode != DoorbellMode::Plain;
+        Ok(Register { location, half_bytes, blueflame, turn: AtomicUsize::new(0), pool: Arc::clone(self) })
     }
 
     fn take_blueflame(&self) -> Option<Location> {
@@ -152,8 +168,10 @@ impl UarPool {
 #[derive(Debug)]
 pub(crate) struct Register {
     pub(crate) location: Location,
-    /// The size of each half of a BlueFlame register, or 0 for a plain doorbell.
+    /// The size of each half of a write-combining register, or 0 for a non-cached one.
     pub(crate) half_bytes: usize,
+    /// Whether WQEs are copied to it.
+    pub(crate) blueflame: bool,
     /// `half_bytes` if the queue pair left the register on the other half, where its next owner must go on.
     pub(crate) turn: AtomicUsize,
     pool: Arc<UarPool>,

@@ -209,7 +209,7 @@ impl Object {
         let mut events_reported = [0u32; 2];
         let response: &mut [u32] = match self.destructor {
             method::CQ_DESTROY => &mut events_reported,
-            method::QP_DESTROY => &mut events_reported[..1],
+            method::QP_DESTROY | method::SRQ_DESTROY => &mut events_reported[..1],
             _ => &mut [],
         };
         let command = Command::new(self.destructor)

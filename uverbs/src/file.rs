@@ -28,6 +28,11 @@ pub unsafe trait DeviceFile: Debug + Send + Sync {
     /// Maps the device pages that an earlier reply described.
     fn mmap(&self, offset: u64, len: usize) -> io::Result<Mapping>;
 
+    /// As [`mmap`](Self::mmap), for pages that the kernel refuses to map for writing.
+    fn mmap_read_only(&self, offset: u64, len: usize) -> io::Result<Mapping> {
+        self.mmap(offset, len)
+    }
+
     /// Allocates zeroed memory that is going to be registered. A software device returns memory that it can
     /// share with its peers.
     fn allocate(&self, len: usize) -> io::Result<Mapping> {
@@ -76,5 +81,9 @@ unsafe impl DeviceFile for KernelFile {
 
     fn mmap(&self, offset: u64, len: usize) -> io::Result<Mapping> {
         Mapping::shared(self.0.as_fd(), offset, len)
+    }
+
+    fn mmap_read_only(&self, offset: u64, len: usize) -> io::Result<Mapping> {
+        Mapping::shared_read_only(self.0.as_fd(), offset, len)
     }
 }

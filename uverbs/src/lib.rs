@@ -25,6 +25,8 @@ mod file;
 mod fork;
 mod mapping;
 mod objects;
+mod placement;
+mod sharing;
 mod types;
 
 pub use command::Command;
@@ -36,4 +38,6 @@ pub use file::{Attendant, DeviceFile, KernelFile};
 pub use fork::Process;
 pub use mapping::{Mapping, page_size};
 pub use objects::{CqRequest, QpRequest, Region};
+pub use placement::huge_page_size;
+pub use sharing::{DmaBufRange, SrqRequest};
 pub use types::{Gid, GidEntry, GidKind, LinkLayer, Mtu, PortState, QpState};

@@ -43,7 +43,12 @@ impl Mapping {
         Self::map(len, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED, file.as_raw_fd(), offset)
     }
 
-    fn map(len: usize, protection: i32, flags: i32, fd: i32, offset: u64) -> io::Result<Self> {
+    /// Maps `len` bytes of `file`, shared, for reading only.
+    pub fn shared_read_only(file: BorrowedFd<'_>, offset: u64, len: usize) -> io::Result<Self> {
+        Self::map(len, libc::PROT_READ, libc::MAP_SHARED, file.as_raw_fd(), offset)
+    }
+
+    pub(crate) fn map(len: usize, protection: i32, flags: i32, fd: i32, offset: u64) -> io::Result<Self> {
         // SAFETY: with no fixed address, the new mapping replaces nothing.
         let start = unsafe { libc::mmap(ptr::null_mut(), len, protection, flags, fd, offset as libc::off_t) };
         match NonNull::new(start.cast()) {

@@ -29,6 +29,8 @@ pub struct CqRequest<'a> {
     pub channel: Option<&'a CompletionChannel>,
     /// Its interrupt vector.
     pub vector: u32,
+    /// See [`abi::cq_create_flag`].
+    pub flags: u32,
 }
 
 /// The device-independent part of a request for a queue pair.
@@ -40,12 +42,16 @@ pub struct QpRequest<'a> {
     pub send_cq: &'a Object,
     /// Where receives complete.
     pub receive_cq: &'a Object,
+    /// Where it takes its receives from, if it has no ring for them.
+    pub shared_receives: Option<&'a Object>,
     /// One of [`abi::qp_type`].
     pub transport: u8,
     /// The sizes of its rings.
     pub capacities: abi::QpCapacities,
     /// Whether every send yields a completion.
     pub signal_all: bool,
+    /// The cross-channel and managed bits of [`abi::qp_create_flag`].
+    pub flags: u32,
     /// Names the queue pair in its events.
     pub user_handle: u64,
 }
@@ -111,6 +117,9 @@ impl Context {
         if let Some(channel) = request.channel {
             command = command.fd(create_cq::COMP_CHANNEL, channel.as_fd());
         }
+        if request.flags != 0 {
+            command = command.constant(create_cq::FLAGS, request.flags);
+        }
         // SAFETY: the caller answers for the memory, and the handle is new.
         unsafe {
             Ok(Object::adopt(self, method::CQ_DESTROY, self.execute("create a completion queue", command)?))
@@ -126,6 +135,10 @@ impl Context {
         request: &QpRequest<'_>,
         data: DriverData<'_>,
     ) -> Result<(Object, u32)> {
+        if request.flags != 0 {
+            // SAFETY: passed on to the caller.
+            return unsafe { self.create_qp_with_flags(request, data) };
+        }
         let (mut granted, mut number) = (abi::QpCapacities::default(), 0u32);
         let mut command = Command::new(method::QP_CREATE)
             .creates(create_qp::HANDLE)
@@ -138,6 +151,9 @@ impl Context {
             .output(create_qp::RESP_CAP, &mut granted)
             .output(create_qp::RESP_QP_NUM, &mut number)
             .driver_data(data);
+        if let Some(srq) = request.shared_receives {
+            command = command.handle(create_qp::SRQ_HANDLE, srq.handle());
+        }
         if request.signal_all {
             command = command.constant(create_qp::FLAGS, abi::qp_create_flag::SQ_SIG_ALL);
         }
@@ -145,6 +161,67 @@ impl Context {
         let object =
             unsafe { Object::adopt(self, method::QP_DESTROY, self.execute("create a queue pair", command)?) };
         Ok((object, number))
+    }
+
+    /// Linux 6.1 takes these flags only through the write command.
+    ///
+    /// # Safety
+    /// As for [`create_qp`](Self::create_qp).
+    unsafe fn create_qp_with_flags(
+        self: &Arc<Self>,
+        request: &QpRequest<'_>,
+        data: DriverData<'_>,
+    ) -> Result<(Object, u32)> {
+        let abi::QpCapacities { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } =
+            request.capacities;
+        let write = abi::ExCreateQp {
+            user_handle: request.user_handle,
+            pd_handle: request.domain.handle(),
+            send_cq_handle: request.send_cq.handle(),
+            recv_cq_handle: request.receive_cq.handle(),
+            srq_handle: request.shared_receives.map_or(0, Object::handle),
+            max_send_wr,
+            max_recv_wr,
+            max_send_sge,
+            max_recv_sge,
+            max_inline_data,
+            sq_sig_all: request.signal_all.into(),
+            qp_type: request.transport,
+            is_srq: request.shared_receives.is_some().into(),
+            create_flags: request.flags,
+            ..Default::default()
+        };
+        // SAFETY: the caller answers for the memory, and the handle is new.
+        unsafe {
+            let abi::ExCreateQpResponse { base, .. } = self.invoke_write(
+                "create a cross-channel queue pair",
+                write_command::EX_CREATE_QP,
+                &write,
+                data,
+            )?;
+            Ok((Object::adopt(self, method::QP_DESTROY, base.qp_handle), base.qpn))
+        }
+    }
+
+    /// As [`modify_qp`](Self::modify_qp), with a provider's own request and response.
+    pub fn modify_qp_with(&self, qp: &Object, change: &abi::ModifyQp, data: DriverData<'_>) -> Result<()> {
+        let base = abi::ModifyQp { qp_handle: qp.handle(), ..*change };
+        let (command, request) =
+            (write_command::EX_MODIFY_QP, abi::ExModifyQp { base, ..Default::default() });
+        // SAFETY: the request holds no address.
+        unsafe {
+            self.invoke_write::<abi::ExModifyQpResponse>("modify a queue pair", command, &request, data)
+        }
+        .map(drop)
+    }
+
+    /// Makes `cq` hold its event back until it has gathered so many entries, or waited so long.
+    pub fn moderate_cq(&self, cq: &Object, attr: abi::CqModeration) -> Result<()> {
+        let request =
+            abi::ExModifyCq { cq_handle: cq.handle(), attr_mask: abi::cq_mask::MODERATE, attr, reserved: 0 };
+        let command = write_command::EX_MODIFY_CQ;
+        // SAFETY: the request holds no address.
+        unsafe { self.invoke_write("moderate a completion queue", command, &request, DriverData::default()) }
     }
 
     /// Changes the attributes of `qp` that `change.attr_mask` names.

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | 4 | `BVRB` |
 //! | 1 | the version, 1 |
-//! | 1 | the kind: 1 endpoint, 2 remote buffer |
+//! | 1 | the kind: 1 endpoint, 2 remote buffer, 3 destination |
 //! | 2 | the body's length, big-endian |
 //! | any | the body |
 //! | 4 | the CRC-32 of everything before it, big-endian |
@@ -38,7 +38,7 @@ pub(crate) mod sealed {
 
     bareverbs_uverbs::coded_enums! {
         /// What a descriptor describes.
-        Kind { Endpoint = 1 "an endpoint", RemoteBuffer = 2 "a remote buffer" }
+        Kind { Endpoint = 1 "an endpoint", RemoteBuffer = 2 "a remote buffer", Destination = 3 "a destination" }
     }
 
     pub trait Described: Sized {

@@ -42,21 +42,28 @@ mod memory;
 mod options;
 mod provider;
 mod queue_pair;
+mod shared_receive_queue;
 mod work;
 
 /// The provider underneath, for [raw access](QueuePair::raw) and for the formats of WQEs and CQEs.
 pub use bareverbs_mlx5 as mlx5;
+pub use bareverbs_mlx5::Transport;
 /// The kernel ABI underneath, for [devices of your own](Device::from_file).
 pub use bareverbs_uverbs as uverbs;
 pub use bareverbs_uverbs::{Gid, GidEntry, GidKind, LinkLayer, Mtu, PortState, QpState};
-pub use completion::{Completion, CompletionQueue, CqHandle, CqOptions, Operation, Status};
+pub use completion::{Clock, Completion, CompletionQueue, CqHandle, CqOptions, Operation, Status, Timestamp};
 pub use descriptor::Descriptor;
 pub use device::{Device, DeviceInfo, Event, EventKind, Limits, Port, devices};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{
-    Access, AnyBuffer, Buffer, BufferList, ExposedBuffer, Held, Pool, RemoteBuffer, SharedBuffer,
+    Access, AnyBuffer, Buffer, BufferList, DeviceBuffer, ExposedBuffer, Held, MemoryOptions, Pages, Pool,
+    RemoteBuffer, SharedBuffer, Window,
 };
-pub use queue_pair::{Batch, ConnectOptions, Endpoint, QpAttributes, QpOptions, QueuePair, SendMark};
+pub use queue_pair::{
+    AddressHandle, AddressedBatch, Batch, ConnectOptions, DatagramQueuePair, DcInitiator, DcTarget,
+    Destination, Endpoint, QpAttributes, QpOptions, QueuePair, SendMark,
+};
+pub use shared_receive_queue::{SharedReceiveQueue, SrqHandle, SrqOptions};
 pub use work::{Gather, PostError, RawSegment, Refusal, Request, Sink, Source};
 
 /// Locks a mutex whose contents stay valid if a holder panics.

@@ -70,7 +70,7 @@ impl SendQueue {
             (last, at) = (at, at.plus(units.div_ceil(UNITS_PER_BLOCK).max(1) as u16));
         }
         let bytes = usize::from(self.next.since(last)) * BLOCK_BYTES;
-        let takes_blueflame = last == since.next && units > 1 && bytes <= self.half_bytes;
+        let takes_blueflame = self.blueflame && last == since.next && units > 1 && bytes <= self.half_bytes;
         let offset = self.turn();
         self.set_turn(offset ^ self.half_bytes);
         barrier::to_device();

@@ -8,7 +8,8 @@ use std::ptr::NonNull;
 use zerocopy::{IntoBytes, transmute};
 
 use super::{
-    Atomic, BLOCK_BYTES, DataSegment, INLINE_HEADER_BYTES, INLINE_MARK, Opcode, RemoteAddress, UNIT_BYTES,
+    AddressVector, Atomic, BLOCK_BYTES, DataSegment, INLINE_HEADER_BYTES, INLINE_MARK, Opcode, RemoteAddress,
+    UNIT_BYTES,
 };
 use crate::WqeCounter;
 use crate::mmio::Block;
@@ -57,7 +58,7 @@ impl Request {
 
     /// The control segment. `queue` is the queue pair's number, already in its place in the first word.
     #[inline(always)]
-    fn control(&self, counter: WqeCounter, queue: u64, units: usize) -> [u64; 2] {
+    pub(crate) fn control(&self, counter: WqeCounter, queue: u64, units: usize) -> [u64; 2] {
         let first = u64::from(counter.get()) << 40 | u64::from(self.opcode.code()) << 32 | units as u64;
         [(first | queue).to_be(), (u64::from(self.flags) << 32 | u64::from(self.immediate)).to_be()]
     }
@@ -93,8 +94,10 @@ impl Request {
     }
 
     /// Writes the WQE into a ring, and returns its size in units.
+    #[inline]
     pub(crate) fn write(
         &self,
+        to: Option<&AddressVector>,
         data: Data<'_>,
         counter: WqeCounter,
         queue: u64,
@@ -102,6 +105,9 @@ impl Request {
     ) -> usize {
         let mut control = ring.clone();
         ring.skip(UNIT_BYTES);
+        if let Some(to) = to {
+            ring.put(to.as_bytes());
+        }
         if self.opcode.is_one_sided() {
             ring.put(self.remote.as_bytes());
         }

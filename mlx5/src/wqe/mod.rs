@@ -5,12 +5,14 @@
 //! [`DataSegment`]s. Every field is big-endian.
 
 mod encode;
+mod key_change;
 mod print;
 mod segments;
 mod view;
 
 pub(crate) use encode::RingWriter;
 pub use encode::{Data, Request};
+pub use key_change::KeyChange;
 pub use segments::{AddressVector, Atomic, Control, DataSegment, KeyContext, RemoteAddress, UmrControl};
 pub use view::{Addressing, DecodeError, Piece, Pieces, Wqe};
 

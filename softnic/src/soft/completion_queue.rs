@@ -5,17 +5,14 @@ use std::io;
 use bareverbs_mlx5::abi::{self as mlx5, cq_flag};
 use bareverbs_uverbs::Call;
 use bareverbs_uverbs::abi::ioctl::{create_cq, driver};
+use bareverbs_uverbs::abi::verbs::cq_create_flag::{IGNORE_OVERRUN, TIMESTAMP_COMPLETION};
+use bareverbs_uverbs::abi::verbs::{ExModifyCq, cq_mask};
 
-use super::context::{Context, Object};
+use super::context::{Context, Object, core_request};
 use super::identity::MAX_CQ_ENTRIES;
 use super::memory::fault_in;
 use super::{errno, require};
 use crate::engine::{Area, CqConfig};
-
-bareverbs_uverbs::abi_numbers! {
-    /// `IB_UVERBS_CQ_FLAGS_*`
-    flag: u64 { TIMESTAMPS = 1, IGNORE_OVERRUN = 2 }
-}
 
 impl Context {
     pub(super) fn create_cq(&mut self, call: &mut Call<'_>) -> io::Result<()> {
@@ -25,10 +22,10 @@ impl Context {
             .constant(create_cq::FLAGS)
             .or_else(|_| call.input::<u32>(create_cq::FLAGS).map(u64::from))
             .unwrap_or(0);
+        let flags = u32::try_from(flags).or(errno(libc::EINVAL))?;
         require(capacity < MAX_CQ_ENTRIES && call.input::<u32>(create_cq::COMP_VECTOR)? == 0)?;
         require(
-            flags & !(flag::TIMESTAMPS | flag::IGNORE_OVERRUN) == 0
-                && private.flags == cq_flag::UAR_PAGE_INDEX,
+            flags & !(TIMESTAMP_COMPLETION | IGNORE_OVERRUN) == 0 && private.flags == cq_flag::UAR_PAGE_INDEX,
         )?;
         require(private.reserved0 == 0 && private.reserved1 == 0 && matches!(private.cqe_size, 64 | 128))?;
         require(private.buf_addr.is_multiple_of(4096) && private.db_addr.is_multiple_of(8))?;
@@ -46,8 +43,8 @@ impl Context {
             entry_bytes: private.cqe_size as usize,
             record: private.db_addr,
             uar: uar.id,
-            ignore_overrun: flags & flag::IGNORE_OVERRUN != 0,
-            timestamps: flags & flag::TIMESTAMPS != 0,
+            ignore_overrun: flags & IGNORE_OVERRUN != 0,
+            timestamps: flags & TIMESTAMP_COMPLETION != 0,
         };
 
         let mut engine = self.node.enter();
@@ -58,6 +55,17 @@ impl Context {
         engine.host_mut().cqs.insert(number, (listener, channel));
         drop(engine);
         call.created(create_cq::HANDLE, self.add(Object::Cq { number, uar }, &[]))
+    }
+
+    /// Checks the request as the driver does. A wake-up costs no interrupt here, so none is held back.
+    pub(super) fn moderate_cq(&self, call: &Call<'_>) -> io::Result<()> {
+        let request: ExModifyCq = core_request(call)?;
+        self.cq(request.cq_handle)?;
+        require(
+            request.attr_mask == cq_mask::MODERATE
+                && request.reserved == 0
+                && request.attr.cq_period <= 0xfff,
+        )
     }
 
     /// The engine's number for a completion queue.

@@ -5,9 +5,9 @@ use std::io;
 use std::sync::{Arc, Weak};
 
 use bareverbs_mlx5::abi as mlx5;
-use bareverbs_uverbs::Call;
 use bareverbs_uverbs::abi::ioctl::{destroy, invoke_write, method, object};
 use bareverbs_uverbs::abi::verbs::write_command;
+use bareverbs_uverbs::{Call, Mapping};
 use zerocopy::FromBytes;
 
 use super::events::{AsyncEvents, Channels};
@@ -21,8 +21,20 @@ use crate::engine::{Faults, Refused};
 pub(super) enum Object {
     Domain(u32),
     Region(u32),
+    /// A region over a dma-buf, which the device has mapped for itself.
+    DmaBuf {
+        index: u32,
+        _mapping: Mapping,
+    },
+    Window(u32),
+    Address,
+    Srq(u32),
+    DcTarget(u32),
     Uar(#[expect(dead_code, reason = "it keeps the id in use")] Arc<Uar>),
-    Cq { number: u32, uar: Arc<Uar> },
+    Cq {
+        number: u32,
+        uar: Arc<Uar>,
+    },
     Qp(Box<QueuePair>),
 }
 
@@ -31,10 +43,13 @@ impl Object {
     fn kind(&self) -> u16 {
         match self {
             Self::Domain(_) => object::PD,
-            Self::Region(_) => object::MR,
+            Self::Region(_) | Self::DmaBuf { .. } => object::MR,
+            Self::Window(_) => object::MW,
+            Self::Address => object::AH,
+            Self::Srq(_) => object::SRQ,
             Self::Uar(_) => mlx5::UAR_ALLOC.object,
             Self::Cq { .. } => object::CQ,
-            Self::Qp(_) => object::QP,
+            Self::Qp(_) | Self::DcTarget(_) => object::QP,
         }
     }
 }
@@ -84,9 +99,14 @@ impl Context {
             method::ASYNC_EVENT_ALLOC => self.alloc_async_events(call),
             method::CQ_CREATE => self.create_cq(call),
             method::QP_CREATE => self.create_qp(call),
+            method::SRQ_CREATE => self.create_srq(call),
+            method::REG_DMABUF_MR => self.register_dma_buf(call),
             mlx5::UAR_ALLOC => self.alloc_uar(call),
             method::PD_DESTROY
             | method::MR_DESTROY
+            | method::MW_DESTROY
+            | method::AH_DESTROY
+            | method::SRQ_DESTROY
             | method::CQ_DESTROY
             | method::QP_DESTROY
             | mlx5::UAR_DESTROY => self.answer_destroy(call),
@@ -102,6 +122,12 @@ impl Context {
             write_command::CREATE_COMP_CHANNEL => self.create_channel(call),
             write_command::MODIFY_QP => self.modify_qp(call),
             write_command::QUERY_QP => self.query_qp(call),
+            write_command::EX_CREATE_QP => self.create_qp_by_write(call),
+            write_command::EX_MODIFY_QP => self.modify_qp_with_answer(call),
+            write_command::EX_MODIFY_CQ => self.moderate_cq(call),
+            write_command::MODIFY_SRQ => self.modify_srq(call),
+            write_command::CREATE_AH => self.create_address(call),
+            write_command::ALLOC_MW => self.alloc_window(call),
             _ => errno(libc::EOPNOTSUPP),
         }
     }
@@ -124,9 +150,11 @@ impl Context {
     }
 
     pub(super) fn qp_numbers(&self) -> impl Iterator<Item = u32> {
-        self.objects
-            .values()
-            .filter_map(|entry| if let Object::Qp(qp) = &entry.object { Some(qp.number) } else { None })
+        self.objects.values().filter_map(|entry| match &entry.object {
+            Object::Qp(qp) => Some(qp.number),
+            Object::DcTarget(number) => Some(*number),
+            _ => None,
+        })
     }
 
     fn answer_destroy(&mut self, call: &mut Call<'_>) -> io::Result<()> {
@@ -148,8 +176,18 @@ impl Context {
         }
         let mut engine = self.node.enter();
         match object {
-            Object::Domain(_) | Object::Uar(_) => {}
-            Object::Region(index) => engine.destroy_key(index)?,
+            Object::Address | Object::Domain(_) | Object::Uar(_) => {}
+            Object::Region(index) | Object::Window(index) | Object::DmaBuf { index, .. } => {
+                engine.destroy_key(index)?
+            }
+            Object::Srq(number) => {
+                engine.host_mut().srqs.remove(&number);
+                engine.destroy_srq(number)?;
+            }
+            Object::DcTarget(number) => {
+                engine.host_mut().qps.remove(&number);
+                engine.destroy_qp(number)?;
+            }
             Object::Cq { number, .. } => {
                 engine.host_mut().cqs.remove(&number);
                 engine.destroy_cq(number)?;

@@ -30,6 +30,8 @@ pub(super) const MAX_CQ_ENTRIES: u32 = 1 << 22;
 pub(super) const MAX_READS: u8 = 16;
 pub(super) const MAX_RECEIVE_STRIDE: u16 = 512;
 pub(super) const BLUEFLAME_BYTES: usize = 512;
+/// `IB_DEVICE_MEM_WINDOW` and `IB_DEVICE_MEM_WINDOW_TYPE_2B`.
+const TYPE_2B_WINDOWS: u32 = 1 << 17 | 1 << 24;
 /// The clock counts nanoseconds.
 const CLOCK_KHZ: u64 = 1_000_000;
 
@@ -85,6 +87,12 @@ impl Context {
             max_qp_rd_atom: MAX_READS.into(),
             max_qp_init_rd_atom: MAX_READS.into(),
             atomic_cap: 1,
+            device_cap_flags: TYPE_2B_WINDOWS,
+            max_mw: 1 << 24,
+            max_ah: i32::MAX as u32,
+            max_srq: 1 << 23,
+            max_srq_wr: MAX_RING_ENTRIES - 1,
+            max_srq_sge: u32::from(MAX_RECEIVE_STRIDE) / 16 - 1,
             max_pkeys: 1,
             phys_port_cnt: 1,
             ..Default::default()
@@ -95,6 +103,7 @@ impl Context {
             response_length: response_length as u32,
             timestamp_mask: u64::MAX >> 1,
             hca_core_clock: CLOCK_KHZ,
+            odp_caps: [abi::odp_capability::SUPPORT, 0, 0, 0, 0, 0],
             ..Default::default()
         };
         call.output(invoke_write::CORE_OUT, &attributes.as_bytes()[..response_length])

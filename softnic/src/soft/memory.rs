@@ -1,15 +1,16 @@
-//! Protection domains and memory regions.
+//! Protection domains, memory regions and windows.
 
 use std::io;
+use std::os::fd::{BorrowedFd, RawFd};
 
-use bareverbs_uverbs::abi::ioctl::{driver, invoke_write};
+use bareverbs_uverbs::abi::ioctl::{driver, invoke_write, reg_dmabuf_mr};
 use bareverbs_uverbs::abi::verbs::{self as abi, access};
-use bareverbs_uverbs::{Call, page_size};
+use bareverbs_uverbs::{Call, Mapping, page_size};
 
 use super::context::{Context, Object, core_request};
 use super::node::EngineGuard;
 use super::{errno, require};
-use crate::engine::{Key, right};
+use crate::engine::{Key, Translation, right};
 
 /// The access flags that a device may ignore, such as relaxed ordering.
 const OPTIONAL_ACCESS: u32 = 0x3ff << 20;
@@ -30,7 +31,7 @@ impl Context {
 
     pub(super) fn register(&mut self, call: &mut Call<'_>) -> io::Result<()> {
         let abi::RegMr { start, length, hca_va, pd_handle, access_flags, .. } = core_request(call)?;
-        let flags = access_flags & !(OPTIONAL_ACCESS | HUGETLB);
+        let flags = access_flags & !(OPTIONAL_ACCESS | HUGETLB | access::ON_DEMAND);
         let writable = flags & access::LOCAL_WRITE != 0;
         if flags >= access::MW_BIND << 1 {
             return errno(libc::EOPNOTSUPP);
@@ -38,18 +39,57 @@ impl Context {
         require(writable || flags & (access::REMOTE_WRITE | access::REMOTE_ATOMIC) == 0)?;
         require(length > 0 && (start ^ hca_va).is_multiple_of(page_size() as u64))?;
         let domain = self.domain(pd_handle)?;
-        fault_in(start, length, writable)?;
-        let key = Key {
-            domain,
-            rights: right::LOCAL_READ | rights(flags),
-            start: hca_va,
-            len: length,
-            translation: crate::engine::Translation::Contiguous(start),
-            ..Key::default()
-        };
-        let value = create_key(&mut self.node.enter(), key)?;
+        // The engine's own accesses fault the pages of an on-demand region in.
+        if access_flags & access::ON_DEMAND == 0 {
+            fault_in(start, length, writable)?;
+        }
+        let value = self.create_region(domain, flags, hca_va, length, start)?;
         let mr_handle = self.add(Object::Region(value >> 8), &[pd_handle]);
         call.output(invoke_write::CORE_OUT, &abi::RegMrResponse { mr_handle, lkey: value, rkey: value })
+    }
+
+    /// Any file that can be mapped serves as a dma-buf here.
+    pub(super) fn register_dma_buf(&mut self, call: &mut Call<'_>) -> io::Result<()> {
+        use reg_dmabuf_mr::*;
+        let (offset, len, iova): (u64, u64, u64) =
+            (call.input(OFFSET)?, call.input(LENGTH)?, call.input(IOVA)?);
+        let (fd, flags): (RawFd, u32) =
+            (call.input(FD)?, call.input::<u32>(ACCESS_FLAGS)? & !access::RELAXED_ORDERING);
+        let (pd_handle, within) = (call.handle(PD_HANDLE)?, offset % page_size() as u64);
+        let domain = self.domain(pd_handle)?;
+        require(fd >= 0 && len > 0 && flags < access::MW_BIND && iova % page_size() as u64 == within)?;
+        // SAFETY: a request's descriptors stay open while it runs.
+        let file = unsafe { BorrowedFd::borrow_raw(fd) };
+        let mapping = Mapping::shared(file, offset - within, within.saturating_add(len) as usize)?;
+        fault_in(mapping.address() + within, len, true).or(errno(libc::EINVAL))?;
+        let value = self.create_region(domain, flags, iova, len, mapping.address() + within)?;
+        let handle = self.add(Object::DmaBuf { index: value >> 8, _mapping: mapping }, &[pd_handle]);
+        call.output(RESP_LKEY, &value)?;
+        call.output(RESP_RKEY, &value)?;
+        call.created(HANDLE, handle)
+    }
+
+    /// Returns the key that calls the `len` bytes at `address` by the addresses from `start`.
+    fn create_region(&self, domain: u32, flags: u32, start: u64, len: u64, address: u64) -> io::Result<u32> {
+        let (rights, translation) = (right::LOCAL_READ | rights(flags), Translation::Contiguous(address));
+        create_key(&mut self.node.enter(), Key { domain, rights, start, len, translation, ..Key::default() })
+    }
+
+    pub(super) fn alloc_window(&mut self, call: &mut Call<'_>) -> io::Result<()> {
+        let abi::AllocMw { pd_handle, mw_type, .. } = core_request(call)?;
+        require(matches!(mw_type, 1 | abi::mw_type::TYPE_2))?;
+        let key = Key {
+            free: true,
+            domain: self.domain(pd_handle)?,
+            rights: right::LOCAL_READ,
+            umr_enabled: true,
+            remote_invalidate: mw_type == abi::mw_type::TYPE_2,
+            translation: Translation::Indirect(Vec::new()),
+            ..Key::default()
+        };
+        let rkey = create_key(&mut self.node.enter(), key)?;
+        let mw_handle = self.add(Object::Window(rkey >> 8), &[pd_handle]);
+        call.output(invoke_write::CORE_OUT, &abi::AllocMwResponse { mw_handle, rkey })
     }
 }
 

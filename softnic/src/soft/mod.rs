@@ -3,6 +3,7 @@
 mod attendant;
 mod completion_queue;
 mod context;
+mod dc_target;
 mod events;
 mod fabric;
 mod host;
@@ -11,6 +12,7 @@ mod memory;
 mod node;
 mod queue_pair;
 mod service;
+mod sharing;
 mod uar;
 
 use std::mem::ManuallyDrop;

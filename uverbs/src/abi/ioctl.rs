@@ -40,7 +40,10 @@ pub mod method {
         PD_DESTROY = PD.0,
         CQ_CREATE = CQ.0, CQ_DESTROY = CQ.1,
         QP_CREATE = QP.0, QP_DESTROY = QP.1,
-        MR_DESTROY = MR.1,
+        SRQ_CREATE = SRQ.0, SRQ_DESTROY = SRQ.1,
+        AH_DESTROY = AH.0,
+        MR_DESTROY = MR.1, REG_DMABUF_MR = MR.4,
+        MW_DESTROY = MW.0,
         ASYNC_EVENT_ALLOC = ASYNC_EVENT.0,
     }
 }
@@ -68,6 +71,16 @@ crate::abi_numbers! {
     create_qp: u16 {
         HANDLE = 0, PD_HANDLE = 2, SRQ_HANDLE = 3, SEND_CQ_HANDLE = 4, RECV_CQ_HANDLE = 5, USER_HANDLE = 7,
         CAP = 8, TYPE = 9, FLAGS = 10, RESP_CAP = 13, RESP_QP_NUM = 14,
+    }
+    /// Attributes of [`method::SRQ_CREATE`].
+    create_srq: u16 {
+        HANDLE = 0, PD_HANDLE = 1, USER_HANDLE = 4, MAX_WR = 5, MAX_SGE = 6, LIMIT = 7, TYPE = 9,
+        RESP_MAX_WR = 11, RESP_MAX_SGE = 12,
+    }
+    /// Attributes of [`method::REG_DMABUF_MR`].
+    reg_dmabuf_mr: u16 {
+        HANDLE = 0, PD_HANDLE = 1, OFFSET = 2, LENGTH = 3, IOVA = 4, FD = 5, ACCESS_FLAGS = 6, RESP_LKEY = 7,
+        RESP_RKEY = 8,
     }
     /// Attributes of the core's destroy methods. Only queues have a response.
     destroy: u16 { HANDLE = 0, RESP = 1 }

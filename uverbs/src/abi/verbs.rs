@@ -7,15 +7,30 @@ crate::abi_numbers! {
     write_command: u32 {
         ALLOC_PD = 3, REG_MR = 9, CREATE_COMP_CHANNEL = 17, REQ_NOTIFY_CQ = 23, QUERY_QP = 25, MODIFY_QP = 26,
         POST_SEND = 28, EX_QUERY_DEVICE = 0x8000_0001,
+        CREATE_AH = 5, ALLOC_MW = 14, MODIFY_SRQ = 33,
+        EX_CREATE_QP = 0x8000_0018, EX_MODIFY_QP = 0x8000_001a, EX_MODIFY_CQ = 0x8000_0039,
     }
     /// `IB_UVERBS_ACCESS_*`
     access: u32 {
         LOCAL_WRITE = 1, REMOTE_WRITE = 1 << 1, REMOTE_READ = 1 << 2, REMOTE_ATOMIC = 1 << 3, MW_BIND = 1 << 4,
+        ON_DEMAND = 1 << 6, RELAXED_ORDERING = 1 << 20,
     }
     /// `IB_UVERBS_QPT_*`
     qp_type: u8 { RC = 2, UC = 3, UD = 4, DRIVER = 0xff }
     /// `IB_UVERBS_QP_CREATE_*`
-    qp_create_flag: u32 { SQ_SIG_ALL = 1 << 12 }
+    qp_create_flag: u32 { CROSS_CHANNEL = 1 << 2, MANAGED_SEND = 1 << 3, MANAGED_RECV = 1 << 4, SQ_SIG_ALL = 1 << 12 }
+    /// `IB_UVERBS_CQ_FLAGS_*`
+    cq_create_flag: u32 { TIMESTAMP_COMPLETION = 1, IGNORE_OVERRUN = 1 << 1 }
+    /// `IB_CQ_*`: the fields of [`ExModifyCq`] that a request sets.
+    cq_mask: u32 { MODERATE = 1 }
+    /// `IB_SRQ_*`: the fields of [`ModifySrq`] that a request sets.
+    srq_mask: u32 { MAX_WR = 1, LIMIT = 1 << 1 }
+    /// `IB_UVERBS_SRQT_*`
+    srq_type: u8 { BASIC = 0 }
+    /// `IB_MW_TYPE_*`
+    mw_type: u8 { TYPE_2 = 2 }
+    /// `IB_ODP_*`: bits of the first word of [`ExDeviceAttributes::odp_caps`].
+    odp_capability: u32 { SUPPORT = 1 }
     /// `IB_QP_*`: the fields of [`ModifyQp`] that a request sets.
     qp_mask: u32 {
         STATE = 1, CUR_STATE = 1 << 1, ACCESS_FLAGS = 1 << 3, PKEY_INDEX = 1 << 4, PORT = 1 << 5, QKEY = 1 << 6,
@@ -124,6 +139,54 @@ crate::abi_structs! {
     PostSend = ib_uverbs_post_send[24] {
         0 response: u64, 8 qp_handle: u32, 12 wr_count: u32, 16 sge_count: u32, 20 wqe_size: u32,
     }
+    /// Allocates a memory window.
+    AllocMw = ib_uverbs_alloc_mw[16] { 0 response: u64, 8 pd_handle: u32, 12 mw_type: u8, 13 reserved: [u8; 3] }
+    /// The new memory window.
+    AllocMwResponse = ib_uverbs_alloc_mw_resp[8] { 0 mw_handle: u32, 4 rkey: u32 }
+    /// The global part of an [`AhAttributes`].
+    GlobalRoute = ib_uverbs_global_route[24] {
+        0 dgid: [u8; 16], 16 flow_label: u32, 20 sgid_index: u8, 21 hop_limit: u8, 22 traffic_class: u8,
+        23 reserved: u8,
+    }
+    /// The path of an address handle.
+    AhAttributes = ib_uverbs_ah_attr[32] {
+        0 grh: GlobalRoute, 24 dlid: u16, 26 sl: u8, 27 src_path_bits: u8, 28 static_rate: u8, 29 is_global: u8,
+        30 port_num: u8, 31 reserved: u8,
+    }
+    /// Creates an address handle.
+    CreateAh = ib_uverbs_create_ah[56] {
+        0 response: u64, 8 user_handle: u64, 16 pd_handle: u32, 20 reserved: u32, 24 attr: AhAttributes,
+    }
+    /// The new address handle.
+    CreateAhResponse = ib_uverbs_create_ah_resp[4] { 0 ah_handle: u32 }
+    /// Changes the attributes of a shared receive queue that `attr_mask` names.
+    ModifySrq = ib_uverbs_modify_srq[16] { 0 srq_handle: u32, 4 attr_mask: u32, 8 max_wr: u32, 12 srq_limit: u32 }
+    /// How long a completion queue holds its event back: in entries, and in microseconds.
+    CqModeration = ib_uverbs_cq_moderation[4] { 0 cq_count: u16, 2 cq_period: u16 }
+    /// Changes the attributes of a completion queue that `attr_mask` names.
+    ExModifyCq = ib_uverbs_ex_modify_cq[16] {
+        0 cq_handle: u32, 4 attr_mask: u32, 8 attr: CqModeration, 12 reserved: u32,
+    }
+    /// Creates a queue pair with flags that the ioctl method does not take.
+    ExCreateQp = ib_uverbs_ex_create_qp[64] {
+        0 user_handle: u64, 8 pd_handle: u32, 12 send_cq_handle: u32, 16 recv_cq_handle: u32, 20 srq_handle: u32,
+        24 max_send_wr: u32, 28 max_recv_wr: u32, 32 max_send_sge: u32, 36 max_recv_sge: u32,
+        40 max_inline_data: u32, 44 sq_sig_all: u8, 45 qp_type: u8, 46 is_srq: u8, 47 reserved: u8,
+        48 comp_mask: u32, 52 create_flags: u32, 56 rwq_ind_tbl_handle: u32, 60 source_qpn: u32,
+    }
+    /// The new queue pair.
+    CreateQpResponse = ib_uverbs_create_qp_resp[32] {
+        0 qp_handle: u32, 4 qpn: u32, 8 max_send_wr: u32, 12 max_recv_wr: u32, 16 max_send_sge: u32,
+        20 max_recv_sge: u32, 24 max_inline_data: u32, 28 reserved: u32,
+    }
+    /// The answer to [`ExCreateQp`].
+    ExCreateQpResponse = ib_uverbs_ex_create_qp_resp[40] {
+        0 base: CreateQpResponse, 32 comp_mask: u32, 36 response_length: u32,
+    }
+    /// The form of [`ModifyQp`] that has an answer.
+    ExModifyQp = ib_uverbs_ex_modify_qp[120] { 0 base: ModifyQp, 112 rate_limit: u32, 116 reserved: u32 }
+    /// The answer to [`ExModifyQp`].
+    ExModifyQpResponse = ib_uverbs_ex_modify_qp_resp[8] { 0 comp_mask: u32, 4 response_length: u32 }
     /// What a read from the asynchronous event descriptor yields.
     AsyncEvent = ib_uverbs_async_event_desc[16] { 0 element: u64, 8 event_type: u32, 12 reserved: u32 }
     /// What a read from a completion channel yields.

@@ -4,9 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use bareverbs_mlx5::cqe::{Cqe, Opcode};
+use bareverbs_mlx5::wqe::Wqe;
+use zerocopy::big_endian::{U16, U32, U64};
 
 use crate::work::{Owner, Record, Tracker};
-use crate::{AnyBuffer, Buffer, Endpoint, Error, ErrorKind, Held, Result, Status, lock};
+use crate::{
+    AnyBuffer, Buffer, Endpoint, Error, ErrorKind, Held, Result, Status, Timestamp, Transport, lock,
+};
 
 bareverbs_uverbs::coded_enums! {
     /// What a request did.
@@ -16,6 +20,8 @@ bareverbs_uverbs::coded_enums! {
         Read = 2 "read",
         CompareSwap = 3 "compare-and-swap",
         FetchAdd = 4 "fetch-and-add",
+        Bind = 5 "window bind",
+        Invalidate = 6 "window invalidation",
         /// A receive that a send has filled, or that has failed.
         Receive = 16 "receive",
         /// A receive that the peer's write with immediate has used up. Its buffer is untouched.
@@ -35,6 +41,10 @@ pub struct Completion {
     immediate: u32,
     operation: Operation,
     cqe_opcode: u8,
+    // These stay as the device wrote them, so that a caller that does not look at them does not pay for them.
+    timestamp: U64,
+    pub(crate) flags_and_source: U32,
+    pub(crate) source_lid: U16,
 }
 
 struct Failure {
@@ -42,6 +52,7 @@ struct Failure {
     vendor_code: u8,
     owner: Arc<Owner>,
     peer: Option<Endpoint>,
+    wqe: Option<Vec<u8>>,
 }
 
 impl Completion {
@@ -58,6 +69,9 @@ impl Completion {
             immediate: cqe.immediate.get(),
             operation: record.operation,
             cqe_opcode: cqe.opcode(),
+            timestamp: cqe.timestamp,
+            flags_and_source: cqe.flags_and_source,
+            source_lid: cqe.source_lid,
         }
     }
 
@@ -72,8 +86,17 @@ impl Completion {
             vendor_code,
             owner: Arc::clone(&tracker.owner),
             peer: *lock(&tracker.owner.peer),
+            wqe: None,
         };
-        Self { failure: Some(Box::new(failure)), ..Self::covered(record, tracker) }
+        Self { failure: Some(Box::new(failure)), ..Self::covered(record.settled(false), tracker) }
+    }
+
+    /// Attaches the bytes of a failed request's WQE.
+    pub(super) fn with_wqe(mut self, wqe: Option<Vec<u8>>) -> Self {
+        if let Some(failure) = &mut self.failure {
+            failure.wqe = wqe;
+        }
+        self
     }
 
     /// The request's id.
@@ -122,6 +145,25 @@ impl Completion {
         let opcode = Opcode::from_code(self.cqe_opcode);
         matches!(opcode, Some(Opcode::ReceivedWithImmediate | Opcode::ReceivedWriteWithImmediate))
             .then_some(self.immediate)
+    }
+
+    /// The key of the [window](crate::Window) that the peer invalidated with its send, if it did.
+    #[inline(always)]
+    pub fn invalidated_key(&self) -> Option<u32> {
+        (self.cqe_opcode == Opcode::ReceivedWithInvalidate.code()).then_some(self.immediate)
+    }
+
+    /// When the device completed the request, on a queue with [timestamps](crate::CqOptions::timestamps). A
+    /// request that failed or was unsignalled has none.
+    #[inline(always)]
+    pub fn timestamp(&self) -> Option<Timestamp> {
+        (self.timestamp != U64::ZERO).then(|| Timestamp { ticks: self.timestamp.get() })
+    }
+
+    /// The WQE that an mlx5 device failed, unless it was a receive or only flushed. It prints field by field.
+    pub fn wqe(&self) -> Option<Wqe<'_>> {
+        let failure = self.failure.as_ref()?;
+        Wqe::parse(failure.wqe.as_ref()?, failure.owner.transport.addressing()).ok()
     }
 
     /// Whether the request succeeded.
@@ -174,8 +216,12 @@ impl Completion {
 impl Failure {
     #[cold]
     fn describe(&self, operation: Operation, id: u64) -> Error {
-        let Self { status, vendor_code, owner, peer } = self;
-        let peer = peer.map_or_else(|| "with no peer".to_owned(), |peer| format!("connected to {peer}"));
+        let Self { status, vendor_code, owner, peer, .. } = self;
+        let peer = match peer {
+            Some(peer) => format!("connected to {peer}"),
+            None if matches!(owner.transport, Transport::Rc | Transport::Uc) => "with no peer".to_owned(),
+            None => format!("of type {}", owner.transport),
+        };
         let vendor =
             if *vendor_code == 0 { String::new() } else { format!(" (vendor code {vendor_code:#x})") };
         let message = format!("{operation} {id} on queue pair {:#x}, {peer}: {status}{vendor}", owner.number);

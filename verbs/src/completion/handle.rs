@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bareverbs_mlx5::CqIndex;
@@ -10,7 +11,7 @@ use bareverbs_uverbs::CompletionChannel;
 use crate::device::Adapter;
 use crate::provider::CqObject;
 use crate::work::Lease;
-use crate::{Error, ErrorKind, Result, lock};
+use crate::{Device, Error, ErrorKind, Result, lock};
 
 /// Attaches queue pairs to a [`CompletionQueue`](crate::CompletionQueue) that another thread may be polling.
 #[derive(Clone)]
@@ -30,13 +31,15 @@ pub(super) struct Ledger {
     /// The sum of the depths of the work queues that complete here, so that no overrun is possible.
     reserved: u32,
     retired: VecDeque<Retired>,
+    /// What [`LingeringRoom`]s have given back since `reserved` was last corrected.
+    returned: Arc<AtomicU32>,
 }
 
 /// A dropped queue pair whose entries are still in the ring.
 struct Retired {
     last_entry: CqIndex,
     room: u32,
-    _lease: Arc<Lease>,
+    lease: Arc<Lease>,
 }
 
 impl Ledger {
@@ -45,6 +48,21 @@ impl Ledger {
         while let Some(retired) = self.retired.pop_front_if(|retired| is_gone(retired.last_entry)) {
             self.reserved -= retired.room;
         }
+        self.reserved -= self.returned.swap(0, Ordering::Relaxed);
+    }
+
+    /// Finds the last entries again after a purge has moved them, and frees the queue pairs that have none left.
+    pub(super) fn relocate(&mut self, object: &CqObject) {
+        self.retired.retain_mut(|retired| match object.last_entry_of(retired.lease.index) {
+            Some(last_entry) => {
+                retired.last_entry = last_entry;
+                true
+            }
+            None => {
+                self.reserved -= retired.room;
+                false
+            }
+        });
     }
 }
 
@@ -56,6 +74,13 @@ impl CqHandle {
 
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn check_device(&self, device: &Device) -> Result<()> {
+        match Arc::ptr_eq(&self.0.adapter, &device.adapter) {
+            true => Ok(()),
+            false => Err(Error::invalid("the completion queue was created on another open device")),
+        }
     }
 
     /// Sets aside room for `depth` requests.
@@ -120,13 +145,31 @@ impl Reservation {
         ledger.reap(|entry| !object.is_unconsumed(entry));
         if let Some(last_entry) = object.last_entry_of(lease.index) {
             let room = std::mem::take(&mut self.room);
-            ledger.retired.push_back(Retired { last_entry, room, _lease: Arc::clone(lease) });
+            ledger.retired.push_back(Retired { last_entry, room, lease: Arc::clone(lease) });
         }
     }
 
     /// Keeps the room for ever, for a queue pair that could not be stopped.
     pub(crate) fn forfeit(&mut self) {
         self.room = 0;
+    }
+
+    pub(crate) fn linger(mut self) -> LingeringRoom {
+        let returned = Arc::clone(&lock(&self.cq.0.ledger).returned);
+        LingeringRoom { returned, room: std::mem::take(&mut self.room) }
+    }
+}
+
+/// A shared receive queue's room, which lasts as long as the retired queue pairs that took from it. The ledger
+/// itself may be the one to drop it, so it neither keeps the completion queue alive nor takes its lock.
+pub(crate) struct LingeringRoom {
+    returned: Arc<AtomicU32>,
+    room: u32,
+}
+
+impl Drop for LingeringRoom {
+    fn drop(&mut self) {
+        self.returned.fetch_add(self.room, Ordering::Relaxed);
     }
 }
 

@@ -4,14 +4,16 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use bareverbs_mlx5::cqe::Cqe;
+use bareverbs_mlx5::cqe::{Cqe, Opcode};
+use bareverbs_uverbs::abi::verbs::{CqModeration, cq_create_flag};
 use bareverbs_uverbs::{CompletionChannel, CqRequest, Process};
 
 use super::handle::Shared;
+use super::settle::{Step, advance};
 use crate::options::options;
 use crate::provider::CqRing;
 use crate::work::{Table, Tracker};
-use crate::{Completion, CqHandle, Device, Error, Result, Status, lock, mlx5};
+use crate::{Completion, CqHandle, Device, Error, Result, lock, mlx5};
 
 options! {
     /// What a [`CompletionQueue`] is created with.
@@ -26,6 +28,15 @@ options! {
         vector: u32 = 0,
         /// A number of yours that its events carry.
         tag: u64 = 0,
+        /// The size of an mlx5 queue's entries. With 128 bytes, [twice as much](crate::QpOptions::scatter_to_cqe)
+        /// can arrive inside one.
+        entry_size: mlx5::CqeSize = mlx5::CqeSize::Bytes64,
+        /// Whether its completions have [timestamps](Completion::timestamp) that the [clock](Device::clock) can
+        /// convert.
+        timestamps: bool = false,
+        /// Whether an mlx5 device overwrites entries that have not been polled, where it would fail the queue.
+        /// Only [raw](CompletionQueue::raw) requests can fill it that far.
+        ignore_overrun: bool = false,
     }
     optional {
         /// Who supplies the memory of an mlx5 queue's ring.
@@ -73,7 +84,10 @@ impl CompletionQueue {
             user_handle: options.tag,
             channel: channel.as_ref(),
             vector: options.vector,
+            flags: if options.timestamps { cq_create_flag::TIMESTAMP_COMPLETION } else { 0 }
+                | if options.ignore_overrun { cq_create_flag::IGNORE_OVERRUN } else { 0 },
         };
+        request.entry_size = options.entry_size;
         request.placement = options.placement.as_deref();
         let ring = device.adapter.provider.create_cq(&request)?;
         let adapter = Arc::clone(&device.adapter);
@@ -107,7 +121,7 @@ impl CompletionQueue {
     pub fn poll(&mut self) -> Option<Completion> {
         if let CqRing::Mlx5(ring) = &mut self.ring {
             match ring.peek() {
-                Some(cqe) if cqe.is_success() && self.process.is_current() => {
+                Some(cqe) if cqe.is_plain_success() && self.process.is_current() => {
                     // SAFETY: the CQE is consumed only after the last use of the tracker, whose consumer is
                     // this queue.
                     if let Some(tracker) = unsafe { self.table.tracker(cqe, cqe.opcode() != 0) }
@@ -149,6 +163,7 @@ impl CompletionQueue {
         if self.process.is_current()
             && let Some(cqe) = self.ring.peek()
         {
+            self.note_invalidation(&cqe);
             // SAFETY: the CQE is consumed only after the last use of the tracker.
             let tracker = unsafe { self.table.tracker(&cqe, !cqe.is_for_send_queue()) };
             // SAFETY: this queue is the consumer of the trackers that its entries name.
@@ -169,13 +184,39 @@ impl CompletionQueue {
         false
     }
 
+    /// Tells a window that the peer has invalidated it, if that is what `cqe` says.
+    #[inline]
+    fn note_invalidation(&self, cqe: &Cqe) {
+        if cqe.opcode() == Opcode::ReceivedWithInvalidate.code()
+            && let Some(keys) = self.handle.0.adapter.window_keys.get()
+        {
+            keys.note_invalidation(cqe.immediate.get());
+        }
+    }
+
+    /// Makes an mlx5 device hold each wake-up back until `count` completions have gathered, or `period` has
+    /// passed since the first. Both can be at most 4095, the period in microseconds. Zeros turn it off.
+    pub fn moderate(&mut self, count: u16, period: Duration) -> Result<()> {
+        const MOST: u16 = 0xfff;
+        let microseconds = u64::try_from(period.as_nanos().div_ceil(1000)).unwrap_or(u64::MAX);
+        Error::check_limit("the moderation count", count, MOST)?;
+        Error::check_limit("the moderation period in microseconds", microseconds, MOST)?;
+        let (Shared { object, adapter, .. }, cq_period) = (&*self.handle.0, microseconds as u16);
+        let moderated = adapter
+            .provider
+            .uverbs()
+            .moderate_cq(object.object(), CqModeration { cq_count: count, cq_period });
+        moderated.map_err(|cause| Error::from(cause).context(adapter.info.name()))
+    }
+
     /// Removes the entries of a queue pair that has been reset, and returns the completions that they stand for.
     pub(crate) fn purge(&mut self, user_index: u16, trackers: [&Tracker; 2]) -> Vec<Completion> {
         let is_ours = |cqe: &Cqe| cqe.user_index() == u32::from(user_index);
         let mut ledger = lock(&self.handle.0.ledger);
-        // Entries move, so those of dropped queue pairs, whose positions the ledger holds, go too.
+        // Those of dropped queue pairs go too, but for the receives that they took from a shared queue.
         let removed = self.ring.purge(|cqe| is_ours(cqe) || self.table.is_retired(cqe));
-        ledger.reap(|_| true);
+        ledger.relocate(&self.handle.0.object);
+        removed.iter().for_each(|cqe| self.note_invalidation(cqe));
         let mut completions = Vec::new();
         for cqe in removed.iter().filter(|cqe| is_ours(cqe)) {
             let tracker = trackers[usize::from(!cqe.is_for_send_queue())];
@@ -202,45 +243,6 @@ impl CompletionQueue {
             CqRing::Rxe(_) => None,
         }
     }
-}
-
-/// What one look at a CQE has yielded.
-enum Step {
-    /// An earlier, unsignalled request with a buffer. The CQE has more to say.
-    Covered(Completion),
-    /// The CQE's own request, unless it names none that is in flight.
-    Finished(Option<Completion>),
-}
-
-/// Takes requests off `tracker` until one has to be reported.
-///
-/// # Safety
-/// The caller is the tracker's only consumer.
-unsafe fn advance(tracker: &Tracker, cqe: &Cqe) -> Step {
-    // SAFETY: passed on to the caller.
-    while let Some(oldest) = unsafe { tracker.oldest() }.filter(|_| cqe.is_success() || cqe.is_failure()) {
-        if oldest.counter() == cqe.counter() {
-            return Step::Finished(Some(if cqe.is_success() {
-                Completion::succeeded(oldest.take(), tracker, cqe)
-            } else {
-                let status = Status::from_code(cqe.syndrome()).filter(|&status| status != Status::Success);
-                Completion::failed(
-                    oldest.take(),
-                    tracker,
-                    status.unwrap_or(Status::Other),
-                    cqe.vendor_syndrome(),
-                )
-            }));
-        }
-        if !cqe.is_for_send_queue() || !cqe.counter().is_after(oldest.counter()) {
-            break;
-        }
-        let record = oldest.take();
-        if record.buffer.is_some() {
-            return Step::Covered(Completion::covered(record, tracker));
-        }
-    }
-    Step::Finished(None)
 }
 
 impl AsRef<CqHandle> for CompletionQueue {

@@ -5,19 +5,24 @@ mod events;
 mod port;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bareverbs_uverbs::abi::verbs::DeviceAttributes;
 use bareverbs_uverbs::discovery::Driver;
 use bareverbs_uverbs::{Context, DeviceFile, Object};
 
 pub use discovery::{DeviceInfo, devices};
+use events::Inbox;
 pub use events::{Event, EventKind};
 pub use port::Port;
 
+use crate::memory::WindowKeys;
 use crate::provider::Provider;
 use crate::work::Registry;
 use crate::{Error, ErrorKind, Result};
+
+/// `IB_DEVICE_MEM_WINDOW_TYPE_2A` and `IB_DEVICE_MEM_WINDOW_TYPE_2B`.
+const TYPE_2_WINDOWS: u32 = 3 << 23;
 
 /// An open adapter, and a protection domain on it.
 ///
@@ -33,6 +38,8 @@ pub(crate) struct Adapter {
     pub(crate) provider: Provider,
     pub(crate) attributes: DeviceAttributes,
     pub(crate) registry: Registry,
+    pub(crate) window_keys: OnceLock<WindowKeys>,
+    inbox: Inbox,
 }
 
 /// How much a device holds.
@@ -53,6 +60,10 @@ pub struct Limits {
     pub region_bytes: u64,
     /// Whether it has atomics.
     pub atomics: bool,
+    /// Whether it has type 2 memory [windows](crate::Window).
+    pub windows: bool,
+    /// Receives in one shared receive queue.
+    pub shared_receive_depth: u32,
 }
 
 impl Device {
@@ -64,11 +75,19 @@ impl Device {
     fn on_file(info: DeviceInfo, file: Arc<dyn DeviceFile>) -> Result<Self> {
         let name = info.name().to_owned();
         let open = || {
-            let provider = Provider::open(info.driver(), file)?;
+            let provider = Provider::open(info.driver(), file)?.on_numa_node(info.numa_node());
+            let inbox = Inbox::new(provider.uverbs().async_event_fd())?;
             let attributes = provider.uverbs().query_device()?.base;
             let domain = Arc::new(provider.alloc_pd()?);
             Ok(Self {
-                adapter: Arc::new(Adapter { info, provider, attributes, registry: Registry::new()? }),
+                adapter: Arc::new(Adapter {
+                    info,
+                    provider,
+                    attributes,
+                    registry: Registry::new()?,
+                    window_keys: OnceLock::new(),
+                    inbox,
+                }),
                 domain,
             })
         };
@@ -115,6 +134,8 @@ impl Device {
             completions: attributes.max_cqe.saturating_sub(1),
             region_bytes: attributes.max_mr_size,
             atomics: attributes.atomic_cap != 0,
+            windows: attributes.device_cap_flags & TYPE_2_WINDOWS != 0,
+            shared_receive_depth: attributes.max_srq_wr.min(Registry::MAX_DEPTH - 1),
         }
     }
 

@@ -1,17 +1,20 @@
 //! Storage with a stable address, and its registrations.
 
+use std::any::Any;
 use std::mem;
+use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use bareverbs_uverbs::abi::verbs::access;
-use bareverbs_uverbs::{Mapping, Object, Region};
+use bareverbs_uverbs::{DmaBufRange, Mapping, Object, Region};
 
-use crate::{Access, Device, Error, Result, lock};
+use crate::{Access, Device, Error, MemoryOptions, Result, lock};
 
 /// Who frees the bytes.
 pub(super) enum Storage {
-    Mapped(#[expect(dead_code, reason = "held for its destructor")] Mapping),
+    /// This value, when it is dropped.
+    Kept(#[expect(dead_code, reason = "held for its destructor")] Box<dyn Any + Send + Sync>),
     Owned(Vec<u8>),
     /// The caller, who has promised to keep them.
     Foreign,
@@ -31,9 +34,16 @@ struct Registration {
 
 /// Memory that is freed only after every device has let go of it.
 pub(super) struct Allocation {
+    /// It dangles if the memory is another device's.
     pub(super) start: NonNull<u8>,
+    /// What requests call the first byte.
+    pub(super) address: u64,
     pub(super) len: usize,
     pub(super) rights: Access,
+    /// The kernel's flags for on-demand paging and relaxed ordering.
+    pub(super) modes: u32,
+    /// The dma-buf that it is a part of, and the part's offset.
+    pub(super) dma_buf: Option<(OwnedFd, u64)>,
     registrations: Mutex<Vec<Registration>>,
     storage: Storage,
 }
@@ -45,17 +55,35 @@ unsafe impl Sync for Allocation {}
 
 impl Allocation {
     /// Allocates `len` zeroed, page-aligned bytes.
-    pub(super) fn zeroed(device: &Device, len: usize, rights: Access) -> Result<Self> {
+    pub(super) fn zeroed(
+        device: &Device,
+        len: usize,
+        rights: Access,
+        options: &MemoryOptions,
+    ) -> Result<Self> {
         check_len(device, len)?;
         device.uverbs().check_process("allocate memory")?;
-        let mapping = device.uverbs().file().allocate(len);
-        let mapping = mapping
-            .map_err(|cause| Error::from(cause).context(format_args!("cannot allocate {len} bytes")))?;
-        Ok(Self::new(mapping.start(), len, rights, Storage::Mapped(mapping)))
+        let modes = options.modes(device)?;
+        let mapping = options
+            .map(device, len)
+            .map_err(|error| error.context(format_args!("cannot allocate {len} bytes")))?;
+        let mut allocation = Self::new(mapping.start(), len, rights, Storage::Kept(Box::new(mapping)));
+        allocation.modes = modes;
+        Ok(allocation)
+    }
+
+    /// # Safety
+    /// The memory stays valid until `owner` has been dropped.
+    pub(super) unsafe fn kept_by(
+        owner: impl Any + Send + Sync,
+        memory: NonNull<[u8]>,
+        rights: Access,
+    ) -> Self {
+        Self::new(memory.cast(), memory.len(), rights, Storage::Kept(Box::new(owner)))
     }
 
     pub(super) fn mapped(mapping: Mapping, rights: Access) -> Self {
-        Self::new(mapping.start(), mapping.size(), rights, Storage::Mapped(mapping))
+        Self::new(mapping.start(), mapping.size(), rights, Storage::Kept(Box::new(mapping)))
     }
 
     pub(super) fn owning(mut bytes: Vec<u8>, rights: Access) -> Self {
@@ -70,7 +98,17 @@ impl Allocation {
     }
 
     fn new(start: NonNull<u8>, len: usize, rights: Access, storage: Storage) -> Self {
-        Self { start, len, rights, registrations: Mutex::default(), storage }
+        let address = start.as_ptr().expose_provenance() as u64;
+        Self {
+            start,
+            address,
+            len,
+            rights,
+            modes: 0,
+            dma_buf: None,
+            registrations: Mutex::default(),
+            storage,
+        }
     }
 
     /// The keys for `device`'s domain, in which the memory is registered at the first call.
@@ -82,15 +120,24 @@ impl Allocation {
         if let Some(known) = registrations.iter().find(|known| Arc::ptr_eq(&known.domain, &device.domain)) {
             return Ok(keys(&known.region));
         }
-        let address = self.start.as_ptr().expose_provenance() as u64;
-        let flags = access::LOCAL_WRITE | (self.rights & Access::all()).bits();
-        // SAFETY: `drop` frees the memory only after the region has been destroyed, and memory with remote
-        // rights is never lent out as a reference.
-        let region = unsafe { device.uverbs().register(&device.domain, address, self.len as u64, flags) }
-            .map_err(|cause| Error::pinning(cause, self.len).context(device.name()))?;
+        let region = self.register_on(device).map_err(|error| error.context(device.name()))?;
         let new = keys(&region);
         registrations.push(Registration { region, domain: Arc::clone(&device.domain) });
         Ok(new)
+    }
+
+    fn register_on(&self, device: &Device) -> Result<Region> {
+        let (context, len) = (device.uverbs(), self.len as u64);
+        let flags = access::LOCAL_WRITE | (self.rights & Access::all()).bits() | self.modes;
+        if let Some((fd, offset)) = &self.dma_buf {
+            let range = DmaBufRange { fd: fd.as_fd(), offset: *offset, len, iova: self.address };
+            return Ok(context.register_dma_buf(&device.domain, &range, flags)?);
+        }
+        // The right to bind windows opens nothing by itself.
+        // SAFETY: `drop` frees the memory only after the region has been destroyed, and memory with remote
+        // rights is never lent out as a reference.
+        unsafe { context.register(&device.domain, self.address, len, flags | access::MW_BIND) }
+            .map_err(|cause| Error::pinning(cause, self.len))
     }
 
     /// Gives back the vector that the allocation was made from, once no device can reach it.

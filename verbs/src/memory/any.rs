@@ -7,7 +7,7 @@ use std::ops::Deref;
 use std::ptr::NonNull;
 
 use super::span::Span;
-use super::{Buffer, BufferList, ExposedBuffer, SharedBuffer};
+use super::{Buffer, BufferList, DeviceBuffer, ExposedBuffer, SharedBuffer, WindowHold};
 
 pub(crate) mod sealed {
     /// # Safety
@@ -84,6 +84,27 @@ impl AnyBuffer {
         self.is::<B>().then(|| Borrowed(ManuallyDrop::new(unsafe { self.duplicate() }), PhantomData))
     }
 
+    /// Copies what arrived inside a CQE to the start of the buffer, and returns what did not fit.
+    ///
+    /// # Safety
+    /// Its request has completed, and it has not been given back yet.
+    pub(crate) unsafe fn fill<'a>(&self, data: &'a [u8]) -> &'a [u8] {
+        if let Some(buffer) = self.peek::<Buffer>() {
+            let (fits, rest) = data.split_at(data.len().min(buffer.len()));
+            // SAFETY: nothing else can reach a posted buffer, and the device is done with it.
+            unsafe { buffer.0.start().as_ptr().copy_from_nonoverlapping(fits.as_ptr(), fits.len()) };
+            rest
+        } else if let Some(buffer) = self.peek::<ExposedBuffer>() {
+            let (fits, rest) = data.split_at(data.len().min(buffer.len()));
+            buffer.write(0, fits).map_or(data, |()| rest)
+        } else if let Some(list) = self.peek::<BufferList>() {
+            // SAFETY: passed on to the caller.
+            list.members().fold(data, |rest, member| unsafe { member.fill(rest) })
+        } else {
+            data
+        }
+    }
+
     /// # Safety
     /// It is a `B`, and only one of the two is dropped.
     #[inline(always)]
@@ -139,6 +160,8 @@ kinds! {
     SharedBuffer = 1 writable: false,
     ExposedBuffer = 2 writable: true,
     BufferList = 3,
+    DeviceBuffer = 4 writable: true,
+    WindowHold = 5,
 }
 
 impl Drop for AnyBuffer {

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use super::allocation::Allocation;
 use super::span::{Span, resolve, span_methods};
-use crate::{Access, Device, Result};
+use crate::{Access, Device, MemoryOptions, Result};
 
 /// Registered memory with one owner, which reads and writes its selected range as a slice.
 ///
@@ -25,7 +25,12 @@ impl Device {
     /// Allocates and registers `len` zeroed, page-aligned bytes. For many small buffers, use a
     /// [pool](Self::pool) or [cut](Buffer::split_off) a large one.
     pub fn alloc(&self, len: usize) -> Result<Buffer> {
-        let allocation = Allocation::zeroed(self, len, Access::empty())?;
+        self.alloc_with(len, &MemoryOptions::new())
+    }
+
+    /// As [`alloc`](Self::alloc), on huge pages, on another node, or registered in another way.
+    pub fn alloc_with(&self, len: usize, options: &MemoryOptions) -> Result<Buffer> {
+        let allocation = Allocation::zeroed(self, len, Access::empty(), options)?;
         Span::whole(self, allocation).map(Buffer).map_err(|(error, _)| error)
     }
 

@@ -5,10 +5,11 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering, fence};
 
 use bareverbs_mlx5::barrier;
+use bareverbs_uverbs::Mapping;
 
 use super::allocation::Allocation;
 use super::span::{Span, resolve, span_methods};
-use crate::{Access, Device, Error, RemoteBuffer, Result};
+use crate::{Access, Device, Error, MemoryOptions, RemoteBuffer, Result};
 
 const WORD: usize = size_of::<u64>();
 
@@ -25,7 +26,12 @@ span_methods!(ExposedBuffer);
 impl Device {
     /// Allocates `len` zeroed, page-aligned bytes that peers may reach with `rights`.
     pub fn expose(&self, len: usize, rights: Access) -> Result<ExposedBuffer> {
-        Span::whole(self, Allocation::zeroed(self, len, rights)?)
+        self.expose_with(len, rights, &MemoryOptions::new())
+    }
+
+    /// As [`expose`](Self::expose), on huge pages, on another node, or registered in another way.
+    pub fn expose_with(&self, len: usize, rights: Access, options: &MemoryOptions) -> Result<ExposedBuffer> {
+        Span::whole(self, Allocation::zeroed(self, len, rights, options)?)
             .map(ExposedBuffer)
             .map_err(|(error, _)| error)
     }
@@ -37,7 +43,7 @@ impl Device {
     }
 
     /// Exposes a mapping, such as a shared one of a file, and unmaps it once no device can reach it.
-    pub fn expose_mapping(&self, mapping: crate::uverbs::Mapping, rights: Access) -> Result<ExposedBuffer> {
+    pub fn expose_mapping(&self, mapping: Mapping, rights: Access) -> Result<ExposedBuffer> {
         Span::whole(self, Allocation::mapped(mapping, rights)).map(ExposedBuffer).map_err(|(error, _)| error)
     }
 
@@ -56,7 +62,7 @@ impl Device {
 impl ExposedBuffer {
     /// What a peer needs to reach the selected range.
     pub fn remote(&self) -> RemoteBuffer {
-        RemoteBuffer::new(self.address(), self.len() as u64, self.0.keys().remote)
+        self.0.remote(self.0.keys().remote)
     }
 
     /// What peers may do to it.

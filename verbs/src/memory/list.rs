@@ -4,7 +4,7 @@ use std::fmt;
 
 use bareverbs_mlx5::wqe::DataSegment;
 
-use super::{AnyBuffer, Held, Spanned};
+use super::{AnyBuffer, DeviceBuffer, Held, Spanned};
 
 /// Buffers of any kinds that are posted as one. It comes back whole, and can be posted again.
 ///
@@ -79,6 +79,14 @@ impl BufferList {
     #[inline]
     pub(crate) fn segments(&self) -> &[DataSegment] {
         &self.0.segments
+    }
+
+    pub(super) fn members(&self) -> impl Iterator<Item = &AnyBuffer> {
+        self.0.buffers.iter().map(|member| &member.buffer)
+    }
+
+    pub(crate) fn has_device_memory(&self) -> bool {
+        self.members().any(AnyBuffer::is::<DeviceBuffer>)
     }
 
     #[inline]

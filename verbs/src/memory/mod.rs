@@ -3,20 +3,27 @@
 mod allocation;
 mod any;
 mod buffer;
+mod device_buffer;
 mod exposed;
 mod list;
+mod options;
 mod pool;
 mod remote;
 mod span;
+mod window;
 
 pub(crate) use any::sealed::Spanned;
 pub use any::{AnyBuffer, Held};
 use bareverbs_uverbs::abi::verbs::access;
 pub use buffer::{Buffer, SharedBuffer};
+pub use device_buffer::DeviceBuffer;
 pub use exposed::ExposedBuffer;
 pub use list::BufferList;
+pub use options::{MemoryOptions, Pages};
 pub use pool::Pool;
 pub use remote::RemoteBuffer;
+pub use window::Window;
+pub(crate) use window::{WindowHold, WindowKeys};
 
 bitflags::bitflags! {
     /// What a peer may do. It needs the right on both the memory and the queue pair.

@@ -8,7 +8,7 @@ use crossbeam_queue::ArrayQueue;
 use super::allocation::Keys;
 use super::buffer::Buffer;
 use super::span::{Header, Span};
-use crate::{Device, Error, Result};
+use crate::{Device, Error, MemoryOptions, Result};
 
 /// Each buffer has its cache lines to itself.
 const ALIGNMENT: usize = 64;
@@ -38,6 +38,11 @@ impl Shelf {
 impl Device {
     /// Allocates and registers `count` buffers of `len` bytes, each aligned to 64.
     pub fn pool(&self, count: usize, len: usize) -> Result<Pool> {
+        self.pool_with(count, len, &MemoryOptions::new())
+    }
+
+    /// As [`pool`](Self::pool), on huge pages, on another node, or registered in another way.
+    pub fn pool_with(&self, count: usize, len: usize, options: &MemoryOptions) -> Result<Pool> {
         Error::check_limit("the number of buffers in a pool", count as u64, MAX_BUFFERS)?;
         let stride = len.checked_next_multiple_of(ALIGNMENT);
         let Some((stride, total @ 1..)) =
@@ -45,7 +50,7 @@ impl Device {
         else {
             return Err(Error::invalid(format_args!("a pool cannot hold {count} buffers of {len} bytes")));
         };
-        let whole = self.alloc(total)?.0;
+        let whole = self.alloc_with(total, options)?.0;
         let shelf = Shelf { idle: ArrayQueue::new(count), keys: whole.keys(), buffer_len: len };
         for start in (0..total).step_by(stride) {
             shelf.put_back(whole.piece(start..start + len).into_header());

@@ -13,13 +13,31 @@ pub struct RemoteBuffer {
     address: u64,
     len: u64,
     rkey: u32,
+    relaxed: bool,
 }
+
+/// The bit of the descriptor's flags for relaxed ordering.
+const RELAXED_ORDERING: u32 = 1;
 
 impl RemoteBuffer {
     /// The range that a peer has described by other means.
     #[inline(always)]
     pub const fn new(address: u64, len: u64, rkey: u32) -> Self {
-        Self { address, len, rkey }
+        Self { address, len, rkey, relaxed: false }
+    }
+
+    /// The same range, marked as [relaxed](Self::is_relaxed) or not.
+    #[inline(always)]
+    #[must_use]
+    pub const fn with_relaxed_ordering(self, relaxed: bool) -> Self {
+        Self { relaxed, ..self }
+    }
+
+    /// Whether its owner registered it with [relaxed ordering](crate::MemoryOptions::relaxed_ordering), so that
+    /// a flag written after some data may arrive before it.
+    #[inline(always)]
+    pub const fn is_relaxed(&self) -> bool {
+        self.relaxed
     }
 
     /// The address of its first byte, in the peer's terms.
@@ -78,15 +96,22 @@ impl Described for RemoteBuffer {
     type Body = Body;
 
     fn to_body(&self) -> Body {
-        Body { address: self.address.into(), len: self.len.into(), rkey: self.rkey.into(), flags: U32::ZERO }
+        let flags = if self.relaxed { RELAXED_ORDERING } else { 0 };
+        Body {
+            address: self.address.into(),
+            len: self.len.into(),
+            rkey: self.rkey.into(),
+            flags: flags.into(),
+        }
     }
 
     fn from_body(body: Body) -> Result<Self, &'static str> {
-        if body.flags != 0 {
+        if body.flags.get() & !RELAXED_ORDERING != 0 {
             return Err("set of flags");
         }
         body.address.get().checked_add(body.len.get()).ok_or("length")?;
-        Ok(Self::new(body.address.get(), body.len.get(), body.rkey.get()))
+        Ok(Self::new(body.address.get(), body.len.get(), body.rkey.get())
+            .with_relaxed_ordering(body.flags.get() & RELAXED_ORDERING != 0))
     }
 }
 

@@ -6,10 +6,11 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use bareverbs_mlx5::wqe::DataSegment;
+use bareverbs_uverbs::abi::verbs::access;
 
 use super::allocation::{Allocation, Keys};
 use super::pool::Shelf;
-use crate::{Device, Error, Result};
+use crate::{Access, Device, Error, RemoteBuffer, Result};
 
 /// A part of an allocation, and the range within it that requests use.
 #[repr(transparent)]
@@ -97,12 +98,19 @@ impl Span {
         self.0.start.addr().get() - self.0.allocation.start.addr().get() - self.0.part.start
     }
 
-    pub(super) fn rights(&self) -> crate::Access {
+    pub(super) fn keys(&self) -> Keys {
+        self.0.keys
+    }
+
+    pub(super) fn rights(&self) -> Access {
         self.0.allocation.rights
     }
 
-    pub(super) fn keys(&self) -> Keys {
-        self.0.keys
+    /// The range as a peer that has `rkey` sees it.
+    #[inline]
+    pub(crate) fn remote(&self, rkey: u32) -> RemoteBuffer {
+        RemoteBuffer::new(self.0.segment.address.get(), self.len() as u64, rkey)
+            .with_relaxed_ordering(self.0.allocation.modes & access::RELAXED_ORDERING != 0)
     }
 
     /// Makes `range`, counted from the part's start, what requests use.
@@ -177,11 +185,13 @@ impl Span {
 impl Header {
     #[inline]
     fn select_within_part(&mut self, range: Range<usize>) {
-        // SAFETY: the callers have checked that the range lies in the part, which lies in the allocation.
-        self.start = unsafe { self.allocation.start.add(self.part.start + range.start) };
+        let offset = self.part.start + range.start;
+        // SAFETY: the callers have checked that the range lies in the allocation, which ends before the address
+        // space does.
+        self.start = unsafe { NonNull::new_unchecked(self.allocation.start.as_ptr().wrapping_add(offset)) };
         self.len = range.len();
         let len = u32::try_from(self.len).ok().filter(|&len| len <= DataSegment::MAX_LEN).unwrap_or(0);
-        self.segment = DataSegment::new(self.start.addr().get() as u64, len, self.keys.local);
+        self.segment = DataSegment::new(self.allocation.address + offset as u64, len, self.keys.local);
     }
 }
 

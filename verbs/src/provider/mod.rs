@@ -4,15 +4,18 @@
 //! by enum, so that it pays one predictable branch.
 
 mod rxe;
+mod sharing;
 
 use std::sync::Arc;
 
-use bareverbs_mlx5::cqe::Cqe;
-use bareverbs_mlx5::wqe::{Data, DataSegment, Request};
+use bareverbs_mlx5::cqe::{Cqe, Entry};
+use bareverbs_mlx5::wqe::{Data, DataSegment, KeyChange, Request};
 use bareverbs_mlx5::{self as mlx5, CqIndex, WqeCounter};
 use bareverbs_uverbs::abi::verbs::QpCapacities;
 use bareverbs_uverbs::discovery::Driver;
 use bareverbs_uverbs::{Context, DeviceFile, DriverData, Object};
+
+pub(crate) use sharing::{Address, SrqObject, SrqRing};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -52,6 +55,13 @@ impl Provider {
         })
     }
 
+    pub(crate) fn on_numa_node(self, node: Option<u32>) -> Self {
+        match self {
+            Self::Mlx5(context) => Self::Mlx5(context.on_numa_node(node)),
+            other => other,
+        }
+    }
+
     pub(crate) fn uverbs(&self) -> &Arc<Context> {
         match self {
             Self::Mlx5(context) => context.uverbs(),
@@ -77,14 +87,17 @@ impl Provider {
         &self,
         domain: &Arc<Object>,
         cqs: [&CqObject; 2],
-        options: &mlx5::QpOptions,
+        srq: Option<&SrqObject>,
+        mut options: mlx5::QpOptions,
     ) -> Result<QpRings> {
         match (self, cqs) {
             (Self::Mlx5(context), [CqObject::Mlx5(send), CqObject::Mlx5(receive)]) => {
-                Ok(QpRings::Mlx5(mlx5::QueuePair::new(context, domain, send, receive, options)?))
+                options.shared_receives = srq.and_then(SrqObject::mlx5).cloned();
+                Ok(QpRings::Mlx5(mlx5::QueuePair::new(context, domain, send, receive, &options)?))
             }
             (Self::Rxe(_), [CqObject::Rxe(send), CqObject::Rxe(receive)]) => {
-                Ok(QpRings::Rxe(Box::new(rxe::QueuePair::new(domain, [send, receive], options)?)))
+                let srq = srq.and_then(SrqObject::rxe);
+                Ok(QpRings::Rxe(Box::new(rxe::QueuePair::new(domain, [send, receive], srq, &options)?)))
             }
             _ => Err(Error::invalid("the completion queue belongs to another device")),
         }
@@ -98,6 +111,13 @@ pub(crate) enum CqObject {
 }
 
 impl CqObject {
+    pub(crate) fn object(&self) -> &Object {
+        match self {
+            Self::Mlx5(cq) => cq.object(),
+            Self::Rxe(cq) => &cq.object,
+        }
+    }
+
     pub(crate) fn last_entry_of(&self, user_index: u16) -> Option<CqIndex> {
         on_either!(self, cq => cq.last_entry_of(user_index.into()))
     }
@@ -121,10 +141,11 @@ impl CqRing {
         }
     }
 
-    pub(crate) fn peek(&self) -> Option<Cqe> {
+    #[inline]
+    pub(crate) fn peek(&self) -> Option<Entry> {
         match self {
-            Self::Mlx5(cq) => cq.peek().copied(),
-            Self::Rxe(cq) => cq.peek(),
+            Self::Mlx5(cq) => cq.peek_entry(),
+            Self::Rxe(cq) => cq.peek().map(Entry::from),
         }
     }
 
@@ -146,7 +167,7 @@ impl CqRing {
         }
     }
 
-    pub(crate) fn purge(&mut self, unwanted: impl FnMut(&Cqe) -> bool) -> Vec<Cqe> {
+    pub(crate) fn purge(&mut self, unwanted: impl FnMut(&Cqe) -> bool) -> Vec<Entry> {
         on_either!(self, cq => cq.purge(unwanted))
     }
 }
@@ -180,6 +201,13 @@ impl QpRings {
         }
     }
 
+    pub(crate) fn mlx5(&self) -> Option<&mlx5::QpHandle> {
+        match self {
+            Self::Mlx5(qp) => Some(&qp.handle),
+            Self::Rxe(_) => None,
+        }
+    }
+
     pub(crate) fn reset(&mut self) -> Result<()> {
         Ok(on_either!(self, qp => qp.reset())?)
     }
@@ -201,7 +229,58 @@ impl QpRings {
             Self::Rxe(qp) => {
                 record(qp.next_send);
                 // SAFETY: passed on to the caller.
-                unsafe { qp.send(Request::clone(request), data.clone(), ring) }
+                unsafe { qp.send(None, Request::clone(request), data.clone(), ring) }
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn send_to(
+        &mut self,
+        to: &Address,
+        request: &Request,
+        data: Data<'_>,
+        ring: bool,
+        record: impl FnOnce(WqeCounter),
+    ) {
+        match self {
+            Self::Mlx5(qp) => {
+                record(qp.send.next_counter());
+                // SAFETY: passed on to the caller.
+                unsafe {
+                    qp.send.stage_to(&to.vector, request, data);
+                    if ring {
+                        qp.send.ring_one();
+                    }
+                }
+            }
+            Self::Rxe(qp) => {
+                record(qp.next_send);
+                // SAFETY: passed on to the caller.
+                unsafe { qp.send(Some(to), *request, data, ring) }
+            }
+        }
+    }
+
+    pub(crate) unsafe fn change_key(
+        &mut self,
+        change: &KeyChange,
+        flags: u8,
+        record: impl FnOnce(WqeCounter),
+    ) {
+        match self {
+            Self::Mlx5(qp) => {
+                record(qp.send.next_counter());
+                // SAFETY: passed on to the caller.
+                unsafe {
+                    qp.send.stage_key_change(change, flags);
+                    qp.send.ring_one();
+                }
+            }
+            Self::Rxe(qp) => {
+                record(qp.next_send);
+                // SAFETY: passed on to the caller.
+                unsafe { qp.change_key(change, flags) }
             }
         }
     }

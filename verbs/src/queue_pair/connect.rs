@@ -6,28 +6,33 @@ use std::time::Duration;
 
 use bareverbs_uverbs::abi::verbs::{ModifyQp, QpDestination, qp_mask};
 
-use super::{MAX_24_BITS, random_psn, timers};
+use super::{MAX_24_BITS, random, random_psn, timers};
 use crate::{
     Access, ConnectOptions, Device, Endpoint, Error, ErrorKind, Gid, GidEntry, GidKind, LinkLayer, Mtu,
-    QpOptions, QpState, QueuePair, Result, lock,
+    QpOptions, QpState, QueuePair, Result, Transport, lock,
 };
 
 /// The RNR retry count that means for ever.
 const FOR_EVER: u8 = 7;
+/// Larger Q_Keys are privileged, and in a request they stand for the sender's own.
+pub(super) const MAX_QKEY: u64 = (1 << 31) - 1;
 
 /// This side of a connection, with every default filled in.
 pub(super) struct LocalEnd {
-    port: u8,
+    pub(super) port: u8,
     link_layer: LinkLayer,
     needs_global_route: bool,
     lid: u16,
-    gid: GidEntry,
-    mtu: Mtu,
+    pub(super) gid: GidEntry,
+    pub(super) mtu: Mtu,
     psn: u32,
     psn_is_fixed: bool,
     responder_depth: u8,
     pkey_index: u16,
     access: Access,
+    transport: Transport,
+    /// The Q_Key, or the DC key.
+    pub(super) key: u64,
 }
 
 impl LocalEnd {
@@ -51,6 +56,9 @@ impl LocalEnd {
         Error::check_limit("the MTU", mtu.bytes(), port.mtu.bytes())?;
         Error::check_limit("the PSN", psn, MAX_24_BITS)?;
         Error::check_limit("the responder depth", responder_depth, device.limits().read_depth)?;
+        let largest_key = if options.transport == Transport::Ud { MAX_QKEY } else { u64::MAX };
+        let key = options.key.unwrap_or_else(|| random() & largest_key);
+        Error::check_limit("the Q_Key", key, largest_key)?;
         Ok(Self {
             port: port.number,
             link_layer: port.link_layer,
@@ -63,7 +71,50 @@ impl LocalEnd {
             responder_depth,
             pkey_index: options.pkey_index,
             access: options.access,
+            transport: options.transport,
+            key,
         })
+    }
+
+    /// What a peer must know of the queue pair with this number.
+    pub(super) fn endpoint(&self, number: u32) -> Endpoint {
+        let Self { psn, lid, gid, mtu, responder_depth, transport, .. } = *self;
+        Endpoint {
+            gid_kind: Some(gid.kind),
+            mtu,
+            responder_depth,
+            transport,
+            ..Endpoint::new(number, psn, lid, gid.gid)
+        }
+    }
+
+    /// The attributes of the move from RESET to INIT. A DC initiator has neither rights nor a key.
+    pub(super) fn initial_attributes(&self, device: &Device, has_rights: bool) -> ModifyQp {
+        let mut change = ModifyQp {
+            attr_mask: qp_mask::STATE | qp_mask::PKEY_INDEX | qp_mask::PORT,
+            qp_state: QpState::Init.code(),
+            pkey_index: self.pkey_index,
+            port_num: self.port,
+            ..Default::default()
+        };
+        if has_rights {
+            change.attr_mask |= qp_mask::ACCESS_FLAGS;
+            change.qp_access_flags = self.rights(device, self.access);
+        } else if self.transport == Transport::Ud {
+            change.attr_mask |= qp_mask::QKEY;
+            change.qkey = self.key as u32;
+        }
+        change
+    }
+
+    /// The kernel refuses the atomic right on a device without atomics.
+    fn rights(&self, device: &Device, access: Access) -> u32 {
+        let possible = match (self.transport.is_reliable(), device.limits().atomics) {
+            (true, true) => Access::all(),
+            (true, false) => Access::READ | Access::WRITE,
+            (false, _) => Access::WRITE,
+        };
+        (access & possible).bits()
     }
 
     /// Packets of the last connection that are still on their way must not fit the next.
@@ -73,7 +124,7 @@ impl LocalEnd {
         }
     }
 
-    fn path_to(&self, peer: &Endpoint, options: &ConnectOptions) -> Result<QpDestination> {
+    pub(super) fn path_to(&self, peer: &Endpoint, options: &ConnectOptions) -> Result<QpDestination> {
         Error::check_limit("the service level", options.service_level, 15u8)?;
         Error::check_limit("the flow label", options.flow_label, 0xf_ffffu32)?;
         let (ours, has_gid) = (&self.gid, peer.gid != Gid::default());
@@ -151,13 +202,7 @@ pub struct QpAttributes {
 impl QueuePair {
     /// What the peer must know to connect to this queue pair.
     pub fn endpoint(&self) -> Endpoint {
-        let LocalEnd { psn, lid, gid, mtu, responder_depth, .. } = self.local;
-        Endpoint {
-            gid_kind: Some(gid.kind),
-            mtu,
-            responder_depth,
-            ..Endpoint::new(self.number(), psn, lid, gid.gid)
-        }
+        self.local.endpoint(self.number())
     }
 
     /// Connects to `peer`, which must connect to this queue pair's [endpoint](Self::endpoint) in turn.
@@ -180,8 +225,14 @@ impl QueuePair {
         Error::check_limit("the peer's queue pair number", peer.qp_number, MAX_24_BITS)?;
         Error::check_limit("the peer's PSN", peer.psn, MAX_24_BITS)?;
         Error::check_limit("the read depth", read_depth, most_reads)?;
-        Error::check_limit("the number of retries", options.retries, 7u8)?;
-        Error::check_limit("the number of RNR retries", options.rnr_retries.unwrap_or(0), FOR_EVER - 1)?;
+        let sending = self.sending_attributes(options, read_depth)?;
+        if peer.transport != self.transport() {
+            return Err(Error::invalid(format_args!(
+                "the peer's transport is {}, and ours is {}",
+                peer.transport,
+                self.transport()
+            )));
+        }
         let dest = self.local.path_to(peer, options)?;
         match self.state {
             QpState::Reset => self.initialise()?,
@@ -194,8 +245,7 @@ impl QueuePair {
                 | qp_mask::PATH_MTU
                 | qp_mask::DEST_QPN
                 | qp_mask::RQ_PSN
-                | qp_mask::MAX_DEST_RD_ATOMIC
-                | qp_mask::MIN_RNR_TIMER,
+                | self.if_reliable(qp_mask::MAX_DEST_RD_ATOMIC | qp_mask::MIN_RNR_TIMER),
             dest,
             path_mtu: self.local.mtu.min(peer.mtu).code(),
             dest_qp_num: peer.qp_number,
@@ -215,27 +265,52 @@ impl QueuePair {
             _ => error,
         })?;
         *lock(&self.owner().peer) = Some(*peer);
-        let sending = ModifyQp {
+        self.enter(QpState::ReadyToSend, sending)
+    }
+
+    /// Moves a UD queue pair or a DC initiator, which have no peer, from INIT to RTS.
+    pub(super) fn activate(&mut self, options: &ConnectOptions) -> Result<()> {
+        let most_reads = self.device.limits().read_depth;
+        let read_depth = options.read_depth.unwrap_or(most_reads);
+        Error::check_limit("the read depth", read_depth, most_reads)?;
+        let sending = self.sending_attributes(options, read_depth)?;
+        let receiving = ModifyQp {
+            attr_mask: self.if_reliable(qp_mask::AV | qp_mask::PATH_MTU),
+            // Of this path the device takes the port and the source address.
+            dest: self.local.path_to(&self.endpoint(), options)?,
+            path_mtu: self.local.mtu.code(),
+            ..Default::default()
+        };
+        self.enter(QpState::ReadyToReceive, receiving)?;
+        self.enter(QpState::ReadyToSend, sending)
+    }
+
+    fn if_reliable(&self, attributes: u32) -> u32 {
+        if self.transport().is_reliable() { attributes } else { 0 }
+    }
+
+    fn sending_attributes(&self, options: &ConnectOptions, read_depth: u8) -> Result<ModifyQp> {
+        Error::check_limit("the number of retries", options.retries, 7u8)?;
+        Error::check_limit("the number of RNR retries", options.rnr_retries.unwrap_or(0), FOR_EVER - 1)?;
+        Ok(ModifyQp {
             attr_mask: qp_mask::SQ_PSN
-                | qp_mask::TIMEOUT
-                | qp_mask::RETRY_CNT
-                | qp_mask::RNR_RETRY
-                | qp_mask::MAX_QP_RD_ATOMIC,
+                | self.if_reliable(
+                    qp_mask::TIMEOUT | qp_mask::RETRY_CNT | qp_mask::RNR_RETRY | qp_mask::MAX_QP_RD_ATOMIC,
+                ),
             sq_psn: self.local.psn,
             timeout: timers::code_for(options.ack_timeout, timers::ack_timeout),
             retry_cnt: options.retries,
             rnr_retry: options.rnr_retries.unwrap_or(FOR_EVER),
             max_rd_atomic: read_depth,
             ..Default::default()
-        };
-        self.enter(QpState::ReadyToSend, sending)
+        })
     }
 
     /// Changes what the peer may do. The queue pair is connected, or has not been yet.
     pub fn set_access(&mut self, access: Access) -> Result<()> {
         let change = ModifyQp {
             attr_mask: qp_mask::ACCESS_FLAGS,
-            qp_access_flags: self.rights(access),
+            qp_access_flags: self.local.rights(&self.device, access),
             ..Default::default()
         };
         self.enter(self.state, change).map_err(|error| self.named(error))?;
@@ -273,19 +348,8 @@ impl QueuePair {
 
     /// Moves from RESET to INIT, where receives can be posted.
     pub(super) fn initialise(&mut self) -> Result<()> {
-        let change = ModifyQp {
-            attr_mask: qp_mask::PKEY_INDEX | qp_mask::PORT | qp_mask::ACCESS_FLAGS,
-            pkey_index: self.local.pkey_index,
-            port_num: self.local.port,
-            qp_access_flags: self.rights(self.local.access),
-            ..Default::default()
-        };
-        self.enter(QpState::Init, change)
-    }
-
-    /// The kernel refuses the atomic right on a device without atomics.
-    fn rights(&self, access: Access) -> u32 {
-        (access & if self.has_atomics { Access::all() } else { Access::READ | Access::WRITE }).bits()
+        let is_connected = matches!(self.transport(), Transport::Rc | Transport::Uc);
+        self.enter(QpState::Init, self.local.initial_attributes(&self.device, is_connected))
     }
 
     fn enter(&mut self, state: QpState, change: ModifyQp) -> Result<()> {

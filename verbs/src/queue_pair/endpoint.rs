@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::MAX_24_BITS;
 use crate::descriptor::sealed::{Described, Kind};
-use crate::{Descriptor, Gid, GidKind, Mtu};
+use crate::{Descriptor, Gid, GidKind, Mtu, Transport};
 
 /// What a peer must know to [connect](crate::QueuePair::connect) to a queue pair.
 ///
@@ -30,12 +30,23 @@ pub struct Endpoint {
     pub mtu: Mtu,
     /// How many reads and atomics it serves at once.
     pub responder_depth: u8,
+    /// Its transport, which must be the same on both sides.
+    pub transport: Transport,
 }
 
 impl Endpoint {
-    /// An endpoint with an MTU of 1024 that serves one read at a time. Set those fields if the peer does better.
+    /// An RC endpoint with an MTU of 1024 that serves one read at a time. Set those fields if the peer does better.
     pub const fn new(qp_number: u32, psn: u32, lid: u16, gid: Gid) -> Self {
-        Self { qp_number, psn, lid, gid, gid_kind: None, mtu: Mtu::Bytes1024, responder_depth: 1 }
+        Self {
+            qp_number,
+            psn,
+            lid,
+            gid,
+            gid_kind: None,
+            mtu: Mtu::Bytes1024,
+            responder_depth: 1,
+            transport: Transport::Rc,
+        }
     }
 }
 
@@ -49,7 +60,6 @@ impl fmt::Display for Endpoint {
 }
 
 const UNKNOWN_GID_KIND: u8 = 0xff;
-const RELIABLE_CONNECTED: u8 = 0;
 
 /// The body of the descriptor.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -79,16 +89,14 @@ impl Described for Endpoint {
             gid_kind: self.gid_kind.map_or(UNKNOWN_GID_KIND, GidKind::code),
             mtu: self.mtu.code(),
             responder_depth: self.responder_depth,
-            transport: RELIABLE_CONNECTED,
+            transport: self.transport.code(),
             reserved: [0; 2],
         }
     }
 
     fn from_body(body: Body) -> Result<Self, &'static str> {
         let in_24_bits = |value: U32| Some(value.get()).filter(|&value| value <= MAX_24_BITS);
-        if body.transport != RELIABLE_CONNECTED {
-            return Err("transport");
-        }
+
         Ok(Self {
             qp_number: in_24_bits(body.qp_number).ok_or("queue pair number")?,
             psn: in_24_bits(body.psn).ok_or("PSN")?,
@@ -100,6 +108,7 @@ impl Described for Endpoint {
             },
             mtu: Mtu::from_code(body.mtu).ok_or("MTU")?,
             responder_depth: body.responder_depth,
+            transport: Transport::from_code(body.transport).ok_or("transport")?,
         })
     }
 }

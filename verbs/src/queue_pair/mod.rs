@@ -1,20 +1,30 @@
 //! A queue pair's life: creation, reset and drop.
 
+mod addressed;
 mod connect;
+mod dc_target;
+mod destination;
 mod endpoint;
 mod options;
 mod post;
 
+mod windows;
+
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
-use bareverbs_uverbs::Process;
 use bareverbs_uverbs::abi::timers;
-use bareverbs_uverbs::abi::verbs::QpCapacities;
 
+use bareverbs_uverbs::{Mapping, Process};
+
+pub use addressed::{AddressedBatch, DatagramQueuePair, DcInitiator};
 use connect::LocalEnd;
 pub use connect::QpAttributes;
+pub use dc_target::DcTarget;
+pub use destination::{AddressHandle, Destination};
 pub use endpoint::Endpoint;
 pub use options::{ConnectOptions, QpOptions};
 pub use post::Batch;
@@ -23,12 +33,18 @@ pub use post::deferred::SendMark;
 use crate::completion::Reservation;
 use crate::provider::QpRings;
 use crate::work::{Lease, Owner, Poster, SendLimits, Tracker};
-use crate::{Completion, CompletionQueue, CqHandle, Device, Error, QpState, Result, Status, lock, mlx5};
+use crate::{
+    Access, Completion, CompletionQueue, CqHandle, Device, Error, ErrorKind, ExposedBuffer, QpState, Result,
+    Status, Transport, lock, mlx5,
+};
 
 /// PSNs and queue pair numbers have 24 bits.
 const MAX_24_BITS: u32 = 0xff_ffff;
+/// How long a device may take to say that a failed queue pair has left its shared receive queue.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A send queue and a receive queue, reliably connected to one peer.
+/// A send queue and a receive queue, connected to one peer: reliably, unless its [options](QpOptions::transport)
+/// say otherwise.
 ///
 /// It takes receives from the start, and sends once it is [connected](Self::connect). Dropping it stops the
 /// device and frees the buffers in flight; its completions that have not been polled are discarded.
@@ -38,7 +54,9 @@ pub struct QueuePair {
     receives: Poster,
     send_limits: SendLimits,
     receive_limits: SendLimits,
-    has_atomics: bool,
+    has_windows: bool,
+    /// Whether the latest request was for a window, so that the next must wait for it.
+    owes_fence: bool,
     process: Process,
     /// What software last asked for. The device may since have failed the queue pair.
     state: QpState,
@@ -52,6 +70,10 @@ pub struct QueuePair {
 impl Device {
     /// Creates a queue pair whose requests complete on `cq`: a [`CompletionQueue`] or a [`CqHandle`].
     pub fn queue_pair(&self, cq: &impl AsRef<CqHandle>, options: &QpOptions) -> Result<QueuePair> {
+        if !matches!(options.transport, Transport::Rc | Transport::Uc) {
+            let message = "UD and DC have no connections; use `datagram_queue_pair` or `dc_initiator`";
+            return Err(self.error(ErrorKind::InvalidInput, message));
+        }
         QueuePair::new(self, cq.as_ref(), options).map_err(|error| error.context(self.name()))
     }
 }
@@ -59,10 +81,18 @@ impl Device {
 impl QueuePair {
     fn new(device: &Device, send_cq: &CqHandle, options: &QpOptions) -> Result<Self> {
         device.uverbs().check_process("create a queue pair")?;
-        let receive_cq = options.receive_cq.as_ref().unwrap_or(send_cq);
-        if ![send_cq, receive_cq].iter().all(|cq| Arc::ptr_eq(&cq.0.adapter, &device.adapter)) {
-            return Err(Error::invalid("the completion queue was created on another open device"));
+        let srq = options.shared_receives.as_ref();
+        let receive_cq = options.receive_cq.as_ref().or(srq.map(|srq| &srq.0.cq)).unwrap_or(send_cq);
+        [send_cq, receive_cq].iter().try_for_each(|cq| cq.check_device(device))?;
+        if let Some(srq) = srq {
+            srq.check_fits(device, options.scatter_to_cqe)?;
+            if !srq.0.cq.is(receive_cq) {
+                return Err(Error::invalid(
+                    "receives must complete where those of the shared receive queue do",
+                ));
+            }
         }
+        let receive_depth = if srq.is_some() { 0 } else { options.receive_depth };
         let limits = device.limits();
         Error::check_limit("the send depth", options.send_depth, limits.queue_depth)?;
         Error::check_limit("the receive depth", options.receive_depth, limits.queue_depth)?;
@@ -71,46 +101,37 @@ impl QueuePair {
         let local = LocalEnd::choose(device, options)?;
         let room = match send_cq.is(receive_cq) {
             // One reservation, so that a refusal states the whole need, and one retirement covers both queues.
-            true => [send_cq.reserve(options.send_depth + options.receive_depth)?, send_cq.reserve(0)?],
-            false => [send_cq.reserve(options.send_depth)?, receive_cq.reserve(options.receive_depth)?],
+            true => [send_cq.reserve(options.send_depth + receive_depth)?, send_cq.reserve(0)?],
+            false => [send_cq.reserve(options.send_depth)?, receive_cq.reserve(receive_depth)?],
         };
         let mut lease = Lease::new(&device.adapter)?;
 
-        let mut request = mlx5::QpOptions::default();
-        request.capacities = QpCapacities {
-            max_send_wr: options.send_depth.max(1),
-            max_recv_wr: options.receive_depth,
-            max_send_sge: options.send_segments.max(1),
-            max_recv_sge: options.receive_segments.max(1),
-            max_inline_data: options.inline_bytes.max(SendLimits::LEAST_INLINE),
-        };
-        request.user_index = lease.index.into();
-        request.user_handle = lease.index.into();
-        request.doorbell = options.doorbell;
-        request.placement = options.placement.clone();
-        let rings = device.adapter.provider.create_qp(
-            &device.domain,
-            [&send_cq.0.object, &receive_cq.0.object],
-            &request,
-        )?;
+        let request = options.for_provider(lease.index);
+        let (asked, scatters) = (request.capacities, request.scatter_responses);
+        let (cqs, transport) = ([&send_cq.0.object, &receive_cq.0.object], options.transport);
+        let rings =
+            device.adapter.provider.create_qp(&device.domain, cqs, srq.map(|srq| &srq.0.object), request)?;
 
-        let owner = Arc::new(Owner {
-            device: device.name().to_owned(),
-            number: rings.number(),
-            tag: options.tag,
-            peer: Mutex::new(None),
-        });
-        let (send_tracker, sends) = Tracker::new(options.send_depth, &owner);
-        let (receive_tracker, receives) = Tracker::new(options.receive_depth, &owner);
+        let owner = Owner::new(
+            device,
+            rings.number(),
+            options.tag,
+            transport,
+            rings.mlx5().map(mlx5::QpHandle::wqe_reader),
+        );
+        let (send_tracker, sends) = Tracker::new(options.send_depth, &owner, None);
+        let (receive_tracker, receives) =
+            Tracker::new(receive_depth, &owner, srq.map(|srq| Arc::clone(&srq.0.slots)));
         lease.publish([send_tracker, receive_tracker]);
-        let (asked, granted) = (request.capacities, rings.granted());
+        let (inline, atomics) = (rings.granted().max_inline_data, limits.atomics && transport.is_reliable());
         let mut qp = Self {
             rings,
             sends,
             receives,
-            send_limits: SendLimits { segments: asked.max_send_sge, inline: granted.max_inline_data },
-            receive_limits: SendLimits { segments: asked.max_recv_sge, inline: 0 },
-            has_atomics: limits.atomics,
+            send_limits: SendLimits { segments: asked.max_send_sge, inline, transport, atomics, scatters },
+            receive_limits: SendLimits::for_receives(asked.max_recv_sge, options.scatter_to_cqe),
+            has_windows: options.windows,
+            owes_fence: false,
             process: device.uverbs().process(),
             state: QpState::Reset,
             local,
@@ -130,6 +151,11 @@ impl QueuePair {
     /// Its number, which is unique on its device.
     pub fn number(&self) -> u32 {
         self.rings.number()
+    }
+
+    /// Its transport.
+    pub fn transport(&self) -> Transport {
+        self.send_limits.transport
     }
 
     /// The peer that it is connected to.
@@ -184,7 +210,8 @@ impl QueuePair {
                 self.named(Error::invalid("a reset needs the completion queues that it was created with"))
             );
         }
-        self.rings.reset().map_err(|error| self.named(error))?;
+        self.stop().map_err(|error| self.named(error))?;
+        self.owes_fence = false;
         self.state = QpState::Reset;
         self.sends.allow(0);
         self.receives.allow(0);
@@ -203,6 +230,33 @@ impl QueuePair {
         // The buffers must reach the caller. If this fails, `connect` tries again and reports it.
         let _ = self.initialise();
         Ok(completions)
+    }
+
+    /// Moves to RESET. A receive that the device has taken from a shared queue would be lost there without a
+    /// completion, so such a queue pair is failed and drained first. Soft-RoCE has no event for that.
+    fn stop(&mut self) -> Result<()> {
+        let may_hold_receives = self.receives.tracker().shared.is_some() && self.state > QpState::Init;
+        if may_hold_receives && self.fail().is_ok() && self.rings.mlx5().is_some() {
+            // If the device never says, its buffer stays with the shared queue until that is dropped.
+            let _ = self.device.await_last_wqe(self.owner(), DRAIN_TIMEOUT);
+        }
+        self.rings.reset()?;
+        self.owner().last_wqe_reached.store(false, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Registers an mlx5 queue pair's send ring as a region, so that requests can read and write its WQEs.
+    ///
+    /// # Safety
+    /// Whatever is written there is a WQE that could be posted through [`raw`](Self::raw), and the buffer's
+    /// accessors are not used on a block while a request is being posted to it.
+    pub unsafe fn expose_send_ring(&self, rights: Access) -> Result<ExposedBuffer> {
+        let unsupported =
+            || self.named(Error::new(ErrorKind::Unsupported, "only mlx5 devices have a ring of WQEs"));
+        let handle = self.rings.mlx5().ok_or_else(unsupported)?;
+        // SAFETY: the handle keeps the ring mapped, and the provider forms no reference to it.
+        let ring = unsafe { Mapping::foreign(handle.send_ring(), handle.clone()) };
+        self.device.expose_mapping(ring, rights)
     }
 
     /// The provider's queue pair, if this is an mlx5 device. Requests posted to it bypass all accounting.
@@ -232,7 +286,7 @@ impl Drop for QueuePair {
         if self.process.is_current() {
             self.lease.withdraw();
         }
-        if self.rings.reset().is_ok() {
+        if self.stop().is_ok() {
             let queues = if self.room[0].cq.is(&self.room[1].cq) { 1 } else { 2 };
             self.room[..queues].iter_mut().for_each(|room| room.retire(&self.lease));
         } else {
@@ -250,5 +304,9 @@ impl fmt::Debug for QueuePair {
 }
 
 fn random_psn() -> u32 {
-    RandomState::new().hash_one(()) as u32 & MAX_24_BITS
+    random() as u32 & MAX_24_BITS
+}
+
+fn random() -> u64 {
+    RandomState::new().hash_one(())
 }

@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
-use crate::mlx5::uar::DoorbellMode;
+use bareverbs_uverbs::abi::verbs::{QpCapacities, qp_create_flag};
+
+use crate::mlx5::{self, uar::DoorbellMode};
 use crate::options::options;
-use crate::{Access, CqHandle, Mtu};
+use crate::work::SendLimits;
+use crate::{Access, CqHandle, Mtu, SrqHandle, Transport};
 
 options! {
     /// What a [`QueuePair`](crate::QueuePair) is created with.
@@ -27,10 +30,30 @@ options! {
         doorbell: DoorbellMode = DoorbellMode::Automatic,
         /// A number of yours that its completions and events carry.
         tag: u64 = 0,
+        /// RC or UC. The other transports have [types](crate::DatagramQueuePair) of [their](crate::DcInitiator) own.
+        transport: Transport = Transport::Rc,
+        /// Whether it can bind and invalidate [windows](crate::Window). That enlarges the send ring.
+        windows: bool = false,
+        /// Whether an mlx5 device puts up to 32 bytes of a receive, a read or an atomic into its CQE, or 64 with
+        /// [larger entries](crate::CqOptions::entry_size), from where polling copies them. That saves the device
+        /// one write to memory. Such a queue pair refuses to fill device memory and raw segments.
+        scatter_to_cqe: bool = false,
+        /// Whether [raw](crate::QueuePair::raw) WQEs on an mlx5 device can wait for and enable other queues.
+        cross_channel: bool = false,
+        /// Whether its sends start only when another queue enables them.
+        managed_sends: bool = false,
+        /// Whether its receives count only when another queue enables them.
+        managed_receives: bool = false,
     }
     optional {
         /// Where receives complete, if not where sends do.
         receive_cq: CqHandle,
+        /// Where it takes its receives from, in place of a queue of its own. They complete on that queue's
+        /// completion queue.
+        shared_receives: SrqHandle,
+        /// What senders must know: the Q_Key of a datagram queue pair, below 2^31, or the key of a DC target, in
+        /// place of a random one.
+        key: u64,
         /// The port, in place of the [first active one](crate::Device::default_port).
         port: u8,
         /// The slot of the source GID, in place of the [best one](crate::Port::default_gid).
@@ -75,5 +98,29 @@ options! {
         rnr_retries: u8,
         /// How many reads and atomics can be in flight, in place of as many as the peer serves.
         read_depth: u8,
+    }
+}
+
+impl QpOptions {
+    /// What the provider is asked for.
+    pub(super) fn for_provider(&self, user_index: u16) -> mlx5::QpOptions {
+        let flag = |wanted, flag| if wanted { flag } else { 0 };
+        let mut request = mlx5::QpOptions::default();
+        request.capacities = QpCapacities {
+            max_send_wr: self.send_depth.max(1),
+            max_recv_wr: self.receive_depth,
+            max_send_sge: self.send_segments.max(1),
+            max_recv_sge: self.receive_segments.max(1),
+            max_inline_data: self.inline_bytes.max(SendLimits::LEAST_INLINE),
+        };
+        (request.user_index, request.user_handle) = (user_index.into(), user_index.into());
+        (request.doorbell, request.placement) = (self.doorbell, self.placement.clone());
+        (request.transport, request.windows) = (self.transport, self.windows);
+        request.scatter_receives = self.scatter_to_cqe;
+        request.scatter_responses = self.scatter_to_cqe && self.transport == Transport::Rc;
+        request.create_flags = flag(self.cross_channel, qp_create_flag::CROSS_CHANNEL)
+            | flag(self.managed_sends, qp_create_flag::MANAGED_SEND)
+            | flag(self.managed_receives, qp_create_flag::MANAGED_RECV);
+        request
     }
 }

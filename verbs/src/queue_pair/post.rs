@@ -6,6 +6,7 @@ use std::mem::ManuallyDrop;
 
 use bareverbs_mlx5::wqe::flag;
 
+use crate::provider::Address;
 use crate::work::{Poster, Record};
 use crate::{Operation, PostError, QpState, QueuePair, Refusal, Request, Sink, Source};
 
@@ -62,21 +63,30 @@ impl QueuePair {
     }
 
     #[inline(always)]
-    fn enqueue<P: Source>(&mut self, mut request: Request<P>, ring: bool) -> Result<(), PostError<P>> {
-        if let Err(refusal) = request.check(&self.send_limits, self.has_atomics) {
+    fn enqueue<P: Source>(&mut self, request: Request<P>, ring: bool) -> Result<(), PostError<P>> {
+        self.enqueue_to(None, request, ring)
+    }
+
+    /// Whether there is an address is known wherever this is inlined.
+    #[inline(always)]
+    pub(super) fn enqueue_to<P: Source>(
+        &mut self,
+        to: Option<&Address>,
+        mut request: Request<P>,
+        ring: bool,
+    ) -> Result<(), PostError<P>> {
+        if let Err(refusal) = request.check(&self.send_limits) {
             return Err(PostError::new(refusal, request.payload));
         }
         if self.sends.is_at_limit() {
-            match self.renew_sends() {
-                0 => {
+            match self.renew_sends(request.wqe.flags) {
+                Some(flags) => request.wqe.flags = flags,
+                None => {
                     return Err(PostError::new(
                         self.why_not(&self.sends, QpState::ReadyToSend),
                         request.payload,
                     ));
                 }
-                // Were the last request of a full queue unsignalled, nothing might ever make room.
-                1 => request.wqe.flags |= flag::COMPLETION,
-                _ => {}
             }
         }
         let Request { wqe, operation, id, payload, .. } = request;
@@ -87,30 +97,43 @@ impl QueuePair {
         };
         // SAFETY: the process, the state, the room and the sizes have been checked, the completion queue's
         // room is reserved, and the tracker owns the memory until the request has completed.
-        unsafe { self.rings.send(&wqe, payload.data(), ring, record) };
+        unsafe {
+            match to {
+                None => self.rings.send(&wqe, payload.data(), ring, record),
+                Some(to) => self.rings.send_to(to, &wqe, payload.data(), ring, record),
+            }
+        }
         Ok(())
     }
 
     #[inline(always)]
     fn admit_receive(&mut self, into: &impl Sink) -> Result<(), Refusal> {
         into.check(&self.receive_limits)?;
-        if !into.is_writable() {
-            return Err(Refusal::ReadOnly);
-        }
+        into.check_as_sink(&self.receive_limits)?;
         if !self.process.is_current() || self.receives.is_at_limit() && self.renew_receives() == 0 {
             return Err(self.why_not(&self.receives, QpState::Init));
         }
         Ok(())
     }
 
-    /// Looks at the tail, and returns the room. The fast path stops short of the last place, so that the
-    /// request that takes it comes here again.
+    /// Looks at the tail. If there is room, returns the flags with which a request that has `flags` must go. The
+    /// fast path stops short of the last place, so that the request that takes it comes here again.
     #[cold]
     #[inline(never)]
-    fn renew_sends(&mut self) -> u32 {
+    pub(super) fn renew_sends(&mut self, mut flags: u8) -> Option<u8> {
         let room = self.usable_room(&self.sends, QpState::ReadyToSend);
         self.sends.allow(if room > 1 { room - 1 } else { room });
-        room
+        match room {
+            0 => return None,
+            // Were the last request of a full queue unsignalled, nothing might ever make room.
+            1 => flags |= flag::COMPLETION,
+            _ => {}
+        }
+        // The two fences are values of one field, and the full one includes the small one.
+        if std::mem::take(&mut self.owes_fence) && flags & flag::FENCE == 0 {
+            flags |= flag::SMALL_FENCE;
+        }
+        Some(flags)
     }
 
     #[cold]
@@ -127,7 +150,7 @@ impl QueuePair {
 
     #[cold]
     #[inline(never)]
-    fn why_not(&self, queue: &Poster, least: QpState) -> Refusal {
+    pub(super) fn why_not(&self, queue: &Poster, least: QpState) -> Refusal {
         if !self.process.is_current() {
             Refusal::Forked
         } else if self.state < least {
@@ -144,8 +167,8 @@ impl QueuePair {
 #[derive(Debug)]
 #[must_use]
 pub struct Batch<'a> {
-    qp: &'a mut QueuePair,
-    any_staged: bool,
+    pub(super) qp: &'a mut QueuePair,
+    pub(super) any_staged: bool,
 }
 
 impl Batch<'_> {

@@ -4,6 +4,7 @@ mod payload;
 mod refusal;
 mod registry;
 mod request;
+mod shared_slots;
 mod tracker;
 
 pub(crate) use payload::SendLimits;
@@ -11,4 +12,5 @@ pub use payload::{Gather, RawSegment, Sink, Source};
 pub use refusal::{PostError, Refusal};
 pub(crate) use registry::{Lease, Owner, Registry, Table};
 pub use request::Request;
+pub(crate) use shared_slots::SharedSlots;
 pub(crate) use tracker::{Poster, Record, Tracker};

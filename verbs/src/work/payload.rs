@@ -4,13 +4,13 @@ use bareverbs_mlx5::wqe::{Data, DataSegment};
 
 use self::sealed::{Payload, Target};
 use crate::memory::Spanned;
-use crate::{AnyBuffer, Buffer, BufferList, ExposedBuffer, Refusal, SharedBuffer};
+use crate::{AnyBuffer, Buffer, BufferList, DeviceBuffer, ExposedBuffer, Refusal, SharedBuffer, Transport};
 
 /// Data that a send or a write can carry.
 ///
 /// | Type | Travels | Comes back |
 /// |---|---|---|
-/// | [`Buffer`], [`SharedBuffer`], [`ExposedBuffer`], [`BufferList`] | by DMA | with the completion |
+/// | [`Buffer`], [`SharedBuffer`], [`ExposedBuffer`], [`DeviceBuffer`], [`BufferList`] | by DMA | with the completion |
 /// | `&[u8]`, `&[u8; N]`, [`Gather`] | inline: copied while it is posted | is only borrowed |
 /// | [`RawSegment`], `&[RawSegment]` | by DMA | stays yours |
 /// | `()` | no data | |
@@ -24,12 +24,28 @@ pub trait Sink: Source + Target {}
 pub struct SendLimits {
     pub(crate) segments: u32,
     pub(crate) inline: u32,
+    pub(crate) transport: Transport,
+    /// Whether both the device and the transport have them.
+    pub(crate) atomics: bool,
+    /// Whether data can arrive inside a CQE, from where the CPU must copy it.
+    pub(crate) scatters: bool,
 }
 
 impl SendLimits {
     /// Every queue pair takes this much inline, so a shorter constant length needs no check. It is what fits
     /// one block behind a remote address.
     pub(crate) const LEAST_INLINE: u32 = 28;
+
+    /// What a queue of receives takes.
+    pub(crate) fn for_receives(segments: u32, scatters: bool) -> Self {
+        Self { segments, inline: 0, transport: Transport::Rc, atomics: false, scatters }
+    }
+
+    /// For a sink that the poller cannot copy into.
+    #[inline(always)]
+    fn check_no_copy(&self) -> Result<(), Refusal> {
+        if self.scatters { Err(Refusal::NotCopyable) } else { Ok(()) }
+    }
 }
 
 pub(crate) mod sealed {
@@ -42,10 +58,10 @@ pub(crate) mod sealed {
 
         fn check(&self, limits: &SendLimits) -> Result<(), Refusal>;
 
-        /// Whether the device may write it. Only a list can fail to know from its type.
+        /// What remains to be checked, beyond its type, before it is filled.
         #[inline(always)]
-        fn is_writable(&self) -> bool {
-            true
+        fn check_as_sink(&self, _: &SendLimits) -> Result<(), Refusal> {
+            Ok(())
         }
 
         /// What the queue keeps until the request has completed.
@@ -85,7 +101,7 @@ fn check_inline(given: usize, limits: &SendLimits) -> Result<(), Refusal> {
 }
 
 macro_rules! buffers {
-    ($($type:ty $(: $sink:ident)?),*) => {$(
+    ($($type:ty $(: $sink:ident)? $(=> $check:ident)?),*) => {$(
         impl Source for $type {}
         impl Payload for $type {
             #[inline(always)]
@@ -104,6 +120,13 @@ macro_rules! buffers {
                 if self.span().segment().is_empty() && !self.is_empty() { Err(too_long(self.len())) } else { Ok(()) }
             }
 
+            $(
+                #[inline(always)]
+                fn check_as_sink(&self, limits: &SendLimits) -> Result<(), Refusal> {
+                    limits.$check()
+                }
+            )?
+
             #[inline(always)]
             unsafe fn held(&self) -> Option<AnyBuffer> {
                 // SAFETY: passed on to the caller.
@@ -121,7 +144,7 @@ macro_rules! buffers {
         )?
     )*};
 }
-buffers!(Buffer: Sink, ExposedBuffer: Sink, SharedBuffer);
+buffers!(Buffer: Sink, ExposedBuffer: Sink, DeviceBuffer: Sink => check_no_copy, SharedBuffer);
 
 impl Source for BufferList {}
 impl Sink for BufferList {}
@@ -142,8 +165,11 @@ impl Payload for BufferList {
     }
 
     #[inline(always)]
-    fn is_writable(&self) -> bool {
-        self.is_writable()
+    fn check_as_sink(&self, limits: &SendLimits) -> Result<(), Refusal> {
+        if !self.is_writable() {
+            return Err(Refusal::ReadOnly);
+        }
+        if limits.scatters && self.has_device_memory() { Err(Refusal::NotCopyable) } else { Ok(()) }
     }
 
     #[inline(always)]
@@ -233,6 +259,11 @@ impl Payload for RawSegment {
     fn check(&self, _: &SendLimits) -> Result<(), Refusal> {
         if self.0.len.get() > DataSegment::MAX_LEN { Err(too_long(self.byte_len())) } else { Ok(()) }
     }
+
+    #[inline(always)]
+    fn check_as_sink(&self, limits: &SendLimits) -> Result<(), Refusal> {
+        limits.check_no_copy()
+    }
 }
 impl Target for RawSegment {
     #[inline(always)]
@@ -257,6 +288,11 @@ impl Payload for &[RawSegment] {
     #[inline(always)]
     fn check(&self, limits: &SendLimits) -> Result<(), Refusal> {
         check_list(self.len(), self.byte_len(), limits)
+    }
+
+    #[inline(always)]
+    fn check_as_sink(&self, limits: &SendLimits) -> Result<(), Refusal> {
+        limits.check_no_copy()
     }
 }
 impl Target for &[RawSegment] {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Error, ErrorKind, QpState};
+use crate::{Error, ErrorKind, Operation, QpState, Transport};
 
 /// Why a request was not posted. The queue is unchanged, and stays usable.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -41,7 +41,7 @@ pub enum Refusal {
     TooLong {
         /// Its length in bytes.
         given: usize,
-        /// The longest that a WQE can state.
+        /// The longest that a WQE can state, or the MTU of a datagram.
         limit: u32,
     },
     /// The data is longer than the remote buffer.
@@ -68,6 +68,28 @@ pub enum Refusal {
     /// The device would write a buffer that is shared.
     #[error("the list holds a shared buffer, which the device may not write")]
     ReadOnly,
+    /// The queue [scatters to CQEs](crate::QpOptions::scatter_to_cqe), and the CPU cannot copy into this memory.
+    #[error("the queue scatters small messages to CQEs, so it cannot fill device memory or a raw segment")]
+    NotCopyable,
+    /// The transport does not have this operation.
+    #[error("a {transport} queue pair has no {operation}")]
+    #[non_exhaustive]
+    NotOnTransport {
+        /// The queue pair's transport.
+        transport: Transport,
+        /// What was asked of it.
+        operation: Operation,
+    },
+    /// The address handle was made for another transport, domain or port.
+    #[error("the address handle was made for a queue pair of another transport, domain or port")]
+    ForeignAddress,
+    /// The window cannot be bound or invalidated.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Window {
+        /// Why not.
+        reason: &'static str,
+    },
     /// The queue pair is not connected.
     #[error("the queue pair is in state {state}; connect it first")]
     #[non_exhaustive]
@@ -78,6 +100,12 @@ pub enum Refusal {
     /// The caller is a forked child of the process that made the queue pair.
     #[error("the queue pair was created before this process forked")]
     Forked,
+}
+
+impl Refusal {
+    pub(crate) const fn window(reason: &'static str) -> Self {
+        Self::Window { reason }
+    }
 }
 
 /// A [`Refusal`], together with the buffer that was not posted.
@@ -137,7 +165,7 @@ impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
         let kind = match refusal {
             Refusal::Full { .. } => ErrorKind::Exhausted,
-            Refusal::NoAtomics => ErrorKind::Unsupported,
+            Refusal::NoAtomics | Refusal::NotOnTransport { .. } => ErrorKind::Unsupported,
             _ => ErrorKind::InvalidInput,
         };
         Self::new(kind, refusal).context("cannot post")

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bareverbs_mlx5::cqe::Cqe;
@@ -10,7 +10,7 @@ use bareverbs_uverbs::Mapping;
 
 use super::Tracker;
 use crate::device::Adapter;
-use crate::{Endpoint, Error, ErrorKind, Result, lock};
+use crate::{Device, Endpoint, Error, ErrorKind, Result, Transport, lock, mlx5};
 
 /// The send queue's tracker and the receive queue's, or null where no live queue pair has the index.
 type Entry = [AtomicPtr<Tracker>; 2];
@@ -21,6 +21,24 @@ pub(crate) struct Owner {
     pub(crate) number: u32,
     pub(crate) tag: u64,
     pub(crate) peer: Mutex<Option<Endpoint>>,
+    pub(crate) transport: Transport,
+    pub(crate) wqes: Option<mlx5::WqeReader>,
+    /// Whether the device has said that it takes no more from its shared receive queue.
+    pub(crate) last_wqe_reached: AtomicBool,
+}
+
+impl Owner {
+    pub(crate) fn new(
+        device: &Device,
+        number: u32,
+        tag: u64,
+        transport: Transport,
+        wqes: Option<mlx5::WqeReader>,
+    ) -> Arc<Self> {
+        let (device, peer, last_wqe_reached) =
+            (device.name().to_owned(), Mutex::default(), AtomicBool::new(false));
+        Arc::new(Self { device, number, tag, peer, transport, wqes, last_wqe_reached })
+    }
 }
 
 /// The user indices of one open device.
@@ -89,7 +107,9 @@ impl Table {
     }
 
     pub(crate) fn is_retired(&self, cqe: &Cqe) -> bool {
-        self.entry(cqe.user_index() as u16)[0].load(Ordering::Acquire).is_null()
+        self.entry(cqe.user_index() as u16)[usize::from(!cqe.is_for_send_queue())]
+            .load(Ordering::Acquire)
+            .is_null()
     }
 }
 
@@ -128,9 +148,15 @@ impl Lease {
         self.trackers = Some(trackers);
     }
 
-    /// Makes pollers skip the queue pair's entries from now on.
+    /// Makes pollers skip the queue pair's entries from now on, except those of a shared receive queue, whose
+    /// buffers outlive it.
     pub(crate) fn withdraw(&self) {
-        for pointer in self.adapter.registry.table().entry(self.index) {
+        let shares = self.trackers.as_ref().is_some_and(|[_, receives]| receives.shared.is_some());
+        self.hide(if shares { 1 } else { 2 });
+    }
+
+    fn hide(&self, queues: usize) {
+        for pointer in &self.adapter.registry.table().entry(self.index)[..queues] {
             pointer.store(ptr::null_mut(), Ordering::Release);
         }
     }
@@ -140,7 +166,7 @@ impl Drop for Lease {
     fn drop(&mut self) {
         // In a child, the lock may be held by a thread that no longer exists.
         if self.adapter.provider.uverbs().process().is_current() {
-            self.withdraw();
+            self.hide(2);
             let mut indices = lock(&self.adapter.registry.indices);
             indices.owners[usize::from(self.index)] = None;
             indices.free.push_back(self.index);

@@ -52,6 +52,13 @@ impl<P: Source> Request<P> {
         Self::new(Operation::Send, Opcode::SendWithImmediate, data).carrying(immediate)
     }
 
+    /// Sends `data`, and invalidates the peer's [window](crate::Window) with this key. Reads of that window that
+    /// are still in flight need the request to be [fenced](Self::fenced).
+    #[inline(always)]
+    pub fn send_with_invalidate(data: P, rkey: u32) -> Self {
+        Self::new(Operation::Send, Opcode::SendWithInvalidate, data).carrying(rkey)
+    }
+
     /// Writes `data` to the start of `to`. The peer is not told.
     #[inline(always)]
     pub fn write(data: P, to: RemoteBuffer) -> Self {
@@ -106,18 +113,30 @@ impl<P: Source> Request<P> {
 
     /// Most of this vanishes at compile time, since the opcode and often the length are constants.
     #[inline(always)]
-    pub(crate) fn check(&self, limits: &SendLimits, has_atomics: bool) -> Result<(), Refusal> {
+    pub(crate) fn check(&self, limits: &SendLimits) -> Result<(), Refusal> {
         let (opcode, len) = (self.wqe.opcode, self.payload.byte_len());
         self.payload.check(limits)?;
         if len as u64 > self.remote_len {
             return Err(Refusal::RemoteTooShort { given: len, limit: self.remote_len });
         }
-        if (opcode == Opcode::Read || opcode.is_atomic()) && !self.payload.is_writable() {
-            return Err(Refusal::ReadOnly);
+        if opcode == Opcode::Read || opcode.is_atomic() {
+            if !limits.transport.is_reliable() {
+                return Err(Refusal::NotOnTransport {
+                    transport: limits.transport,
+                    operation: self.operation,
+                });
+            }
+            self.payload.check_as_sink(limits)?;
+        }
+        if opcode == Opcode::SendWithInvalidate && !limits.transport.is_reliable() {
+            return Err(Refusal::NotOnTransport {
+                transport: limits.transport,
+                operation: Operation::Invalidate,
+            });
         }
         let address = self.wqe.remote.address.get();
         match opcode.is_atomic() {
-            true if !has_atomics => Err(Refusal::NoAtomics),
+            true if !limits.atomics => Err(Refusal::NoAtomics),
             true if len != size_of::<u64>() || !address.is_multiple_of(8) => {
                 Err(Refusal::BadAtomic { len, address })
             }

@@ -14,7 +14,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use bareverbs_mlx5::WqeCounter;
 
-use super::Owner;
+use super::{Owner, SharedSlots};
+use crate::memory::WindowHold;
 use crate::{AnyBuffer, Operation};
 
 /// The counters start just short of their wrap, so that every program crosses it at once, and no mistake
@@ -26,9 +27,36 @@ const FIRST_SEQUENCE: u32 = u32::MAX - 99;
 pub(crate) struct Record {
     pub(crate) id: u64,
     pub(crate) buffer: Option<AnyBuffer>,
-    /// The position of its WQE, which its CQE names.
+    /// The position of its WQE, which its CQE names. That of a request for a window is [disguised](DISGUISE).
     pub(crate) counter: WqeCounter,
     pub(crate) operation: Operation,
+}
+
+/// Added to a counter, it yields one that no CQE names while that request is the oldest, since no ring holds
+/// more than half the counter's range. So the poller's fast path passes the request on at no cost to others.
+const DISGUISE: u16 = 1 << 15;
+
+impl Record {
+    /// The record of a bind or an invalidation.
+    pub(crate) fn for_window(id: u64, hold: WindowHold, counter: WqeCounter, operation: Operation) -> Self {
+        Self { id, buffer: Some(AnyBuffer::new(hold)), counter: counter.plus(DISGUISE), operation }
+    }
+
+    fn is_for_window(&self) -> bool {
+        matches!(self.operation, Operation::Bind | Operation::Invalidate)
+    }
+
+    /// Lets go of the window that the request names, if any, and tells it of the outcome.
+    #[inline]
+    pub(crate) fn settled(mut self, succeeded: bool) -> Self {
+        if self.is_for_window()
+            && let Some(Ok(hold)) = self.buffer.take().map(AnyBuffer::downcast::<WindowHold>)
+            && self.operation == Operation::Invalidate
+        {
+            hold.end_invalidation(succeeded);
+        }
+        self
+    }
 }
 
 #[repr(C, align(32))]
@@ -50,6 +78,8 @@ pub(crate) struct Tracker {
     pub(crate) qp_number: u32,
     pub(crate) tag: u64,
     pub(crate) owner: Arc<Owner>,
+    /// Where the requests are instead, for the receives of a queue pair on a shared receive queue.
+    pub(crate) shared: Option<Arc<SharedSlots>>,
 }
 
 // SAFETY: `filled` and `tail` hand each record from one thread to the other, with release and acquire.
@@ -57,7 +87,11 @@ unsafe impl Sync for Tracker {}
 
 impl Tracker {
     /// Returns the tracker with its only poster, who may not post until it has been opened.
-    pub(crate) fn new(depth: u32, owner: &Arc<Owner>) -> (Arc<Self>, Poster) {
+    pub(crate) fn new(
+        depth: u32,
+        owner: &Arc<Owner>,
+        shared: Option<Arc<SharedSlots>>,
+    ) -> (Arc<Self>, Poster) {
         let count = depth.next_power_of_two();
         let empty = |_| Slot {
             record: UnsafeCell::new(MaybeUninit::uninit()),
@@ -70,6 +104,7 @@ impl Tracker {
             qp_number: owner.number,
             tag: owner.tag,
             owner: Arc::clone(owner),
+            shared,
         });
         let slots = NonNull::from(&*tracker.slots).cast();
         let poster = Poster {
@@ -123,6 +158,14 @@ impl Oldest<'_> {
     pub(crate) fn counter(&self) -> WqeCounter {
         // SAFETY: the slot is filled, and the poster leaves it alone until the tail has passed it.
         unsafe { (*self.slot.record.get()).assume_init_ref().counter }
+    }
+
+    /// The position of its WQE, undisguised.
+    #[inline]
+    pub(crate) fn position(&self) -> WqeCounter {
+        // SAFETY: as in `counter`.
+        let record = unsafe { (*self.slot.record.get()).assume_init_ref() };
+        record.counter.plus(if record.is_for_window() { DISGUISE } else { 0 })
     }
 
     /// Takes the record, and gives its slot back to the poster.

@@ -6,12 +6,12 @@ abi_numbers! {
     /// `IB_WR_*`
     opcode: u32 {
         WRITE = 0, WRITE_WITH_IMM = 1, SEND = 2, SEND_WITH_IMM = 3, READ = 4, COMPARE_SWAP = 5, FETCH_ADD = 6,
-        SEND_WITH_INV = 9,
+        LOCAL_INV = 7, BIND_MW = 8, SEND_WITH_INV = 9,
     }
     /// `IB_SEND_*`
     send_flag: u32 { FENCE = 1, SIGNALED = 2, SOLICITED = 4, INLINE = 8 }
-    /// `IB_WC_RECV_RDMA_WITH_IMM`, `IB_WC_WITH_IMM` and `IB_WC_WITH_INVALIDATE`
-    completion: u32 { RECEIVED_WRITE = 129, WITH_IMMEDIATE = 2, WITH_INVALIDATE = 4 }
+    /// `IB_WC_RECV_RDMA_WITH_IMM`, `IB_WC_GRH`, `IB_WC_WITH_IMM` and `IB_WC_WITH_INVALIDATE`
+    completion: u32 { RECEIVED_WRITE = 129, WITH_GRH = 1, WITH_IMMEDIATE = 2, WITH_INVALIDATE = 4 }
 }
 
 abi_structs! {
@@ -19,6 +19,12 @@ abi_structs! {
     MapInfo = mminfo[16] { 0 offset: u64, 8 size: u32, 12 pad: u32 }
     /// A queue pair's two rings.
     CreateQpResponse = rxe_create_qp_resp[32] { 0 rq_mi: MapInfo, 16 sq_mi: MapInfo }
+    /// A shared receive queue's ring.
+    CreateSrqResponse = rxe_create_srq_resp[24] { 0 mi: MapInfo, 16 srq_num: u32, 20 reserved: u32 }
+    /// Where a resize would report the new ring.
+    ModifySrq = rxe_modify_srq_cmd[8] { 0 mmap_info_addr: u64 }
+    /// The number by which requests name an address handle.
+    CreateAhResponse = rxe_create_ah_resp[8] { 0 ah_num: u32, 4 reserved: u32 }
     /// A reference to local memory.
     Segment = rxe_sge[16] { 0 addr: u64, 8 length: u32, 12 lkey: u32 }
     /// The sizes of a request's data, which follows.

@@ -1,23 +1,41 @@
 //! Soft-RoCE's completion ring, told in mlx5's terms.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 
 use bareverbs_mlx5::CqIndex;
-use bareverbs_mlx5::cqe::{Cqe, Opcode, Syndrome};
+use bareverbs_mlx5::cqe::{Cqe, Entry, Opcode, Syndrome};
 use bareverbs_uverbs::{Context, CqRequest, DriverData, Object};
 
 use super::RequestName;
 use super::abi::{MapInfo, WorkCompletion, completion};
 use super::ring::Ring;
-use crate::Result;
+use crate::{Result, lock};
 
 /// The side that other threads may hold.
 pub(crate) struct CqRing {
     ring: Ring,
-    pub(super) object: Object,
+    /// The user index of each queue pair that takes from a shared receive queue, by its number.
+    sharers: Mutex<HashMap<u32, u32>>,
+    pub(crate) object: Object,
 }
 
 impl CqRing {
+    pub(super) fn add_sharer(&self, number: u32, user_index: u32) {
+        let mut sharers = lock(&self.sharers);
+        // An index is leased again only when no entry of its last holder is left.
+        sharers.retain(|_, index| *index != user_index);
+        sharers.insert(number, user_index);
+    }
+
+    fn name(&self, entry: &WorkCompletion) -> RequestName {
+        let mut name = RequestName::from_id(entry.wr_id);
+        if name.user_index == RequestName::SHARED {
+            name.user_index = lock(&self.sharers).get(&entry.qp_num).copied().unwrap_or(RequestName::SHARED);
+        }
+        name
+    }
+
     /// The entries that wait, oldest first, each with its index.
     fn entries(&self) -> impl DoubleEndedIterator<Item = (u32, WorkCompletion)> {
         let first = self.ring.consumer();
@@ -29,8 +47,7 @@ impl CqRing {
     }
 
     pub(crate) fn last_entry_of(&self, user_index: u32) -> Option<CqIndex> {
-        let last =
-            self.entries().rfind(|(_, entry)| RequestName::from_id(entry.wr_id).user_index == user_index);
+        let last = self.entries().rfind(|(_, entry)| self.name(entry).user_index == user_index);
         last.map(|(index, _)| CqIndex::new(index)).filter(|&index| self.is_unconsumed(index))
     }
 
@@ -48,7 +65,11 @@ impl CompletionQueue {
         let mut info = MapInfo::default();
         // SAFETY: the request names no memory.
         let object = unsafe { context.create_cq(request, DriverData::new(&(), &mut info)) }?;
-        Ok(Self(Arc::new(CqRing { ring: Ring::map(context, info, size_of::<WorkCompletion>())?, object })))
+        Ok(Self(Arc::new(CqRing {
+            ring: Ring::map(context, info, size_of::<WorkCompletion>())?,
+            sharers: Mutex::default(),
+            object,
+        })))
     }
 
     pub(crate) fn ring(&self) -> &Arc<CqRing> {
@@ -56,7 +77,7 @@ impl CompletionQueue {
     }
 
     pub(crate) fn peek(&self) -> Option<Cqe> {
-        self.0.entries().next().map(|(_, entry)| translate(&entry))
+        self.0.entries().next().map(|(_, entry)| translate(&entry, self.0.name(&entry)))
     }
 
     /// # Safety
@@ -69,12 +90,12 @@ impl CompletionQueue {
         Ok(self.0.object.context().request_notification(&self.0.object, solicited_only)?)
     }
 
-    pub(crate) fn purge(&mut self, mut unwanted: impl FnMut(&Cqe) -> bool) -> Vec<Cqe> {
+    pub(crate) fn purge(&mut self, mut unwanted: impl FnMut(&Cqe) -> bool) -> Vec<Entry> {
         let (ring, mut removed) = (&self.0.ring, Vec::new());
         for (index, entry) in self.0.entries().rev() {
-            let cqe = translate(&entry);
+            let cqe = translate(&entry, self.0.name(&entry));
             if unwanted(&cqe) {
-                removed.push(cqe);
+                removed.push(cqe.into());
             } else {
                 // SAFETY: the slot lies between the consumer and the producer, so the kernel leaves it alone.
                 unsafe { ring.slot(index + removed.len() as u32).cast().write(entry) };
@@ -86,8 +107,7 @@ impl CompletionQueue {
     }
 }
 
-fn translate(entry: &WorkCompletion) -> Cqe {
-    let name = RequestName::from_id(entry.wr_id);
+fn translate(entry: &WorkCompletion, name: RequestName) -> Cqe {
     let (opcode, immediate) = match (entry.status, name.is_receive) {
         (0, false) => (Opcode::Request, 0),
         (0, true) if entry.opcode == completion::RECEIVED_WRITE => {
@@ -103,7 +123,9 @@ fn translate(entry: &WorkCompletion) -> Cqe {
         (_, false) => (Opcode::RequestError, 0),
         (_, true) => (Opcode::ReceiveError, 0),
     };
+    let has_grh = entry.wc_flags & completion::WITH_GRH != 0;
     Cqe {
+        flags_and_source: (u32::from(has_grh) << 28 | entry.src_qp & 0xff_ffff).into(),
         user_index: name.user_index.into(),
         immediate: immediate.into(),
         len: entry.byte_len.into(),

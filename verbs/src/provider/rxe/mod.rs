@@ -4,9 +4,12 @@ mod abi;
 mod completion_queue;
 mod queue_pair;
 mod ring;
+mod shared_receive_queue;
 
+pub(crate) use abi::{CreateAhResponse, ModifySrq};
 pub(crate) use completion_queue::{CompletionQueue, CqRing};
 pub(crate) use queue_pair::QueuePair;
+pub(crate) use shared_receive_queue::{SharedReceiveQueue, SrqObject};
 
 use bareverbs_mlx5::WqeCounter;
 
@@ -19,6 +22,9 @@ struct RequestName {
 }
 
 impl RequestName {
+    /// The user index of a receive that any queue pair may take.
+    const SHARED: u32 = u32::MAX;
+
     fn to_id(self) -> u64 {
         u64::from(self.user_index) << 32 | u64::from(self.is_receive) << 16 | u64::from(self.counter.get())
     }

@@ -2,75 +2,81 @@
 
 use std::sync::Arc;
 
-use bareverbs_mlx5::wqe::{Data, DataSegment, Opcode, Request, flag};
-use bareverbs_mlx5::{QpOptions, WqeCounter};
-use bareverbs_uverbs::abi::verbs::{PostSend, QpCapacities, qp_type, write_command};
-use bareverbs_uverbs::{self as uverbs, DriverData, Object, QpRequest, QpState};
+use bareverbs_mlx5::wqe::{Data, DataSegment, KeyChange, Opcode, Request, flag};
+use bareverbs_mlx5::{QpOptions, Transport, WqeCounter};
+use bareverbs_uverbs::abi::verbs::{PostSend, QpCapacities, write_command};
+use bareverbs_uverbs::{self as uverbs, DriverData, Object, QpState};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::abi::{
     CreateQpResponse, DataInfo, ReceiveSlot, Segment, SendRequest, SendSlot, opcode, send_flag,
 };
 use super::ring::Ring;
-use super::{CqRing, RequestName};
-use crate::Result;
+use super::{CqRing, RequestName, SrqObject};
+use crate::provider::Address;
+use crate::{Error, ErrorKind, Result};
 
 /// The size of `struct ib_uverbs_send_wr`, which the kernel wants stated even when there is none.
 const SEND_WR_BYTES: u32 = 56;
 
 pub(crate) struct QueuePair {
     sends: Ring,
-    receives: Ring,
+    receives: Option<Ring>,
     user_index: u32,
     pub(crate) next_send: WqeCounter,
     pub(crate) next_receive: WqeCounter,
     pub(crate) number: u32,
     pub(crate) granted: QpCapacities,
     pub(crate) object: Object,
-    _parents: (Arc<Object>, [Arc<CqRing>; 2]),
+    _parents: (Arc<Object>, [Arc<CqRing>; 2], Option<Arc<SrqObject>>),
 }
 
 impl QueuePair {
-    pub(crate) fn new(domain: &Arc<Object>, cqs: [&Arc<CqRing>; 2], options: &QpOptions) -> Result<Self> {
-        let (context, granted) = (domain.context(), options.capacities);
-        let request = QpRequest {
-            domain,
-            send_cq: &cqs[0].object,
-            receive_cq: &cqs[1].object,
-            transport: qp_type::RC,
-            capacities: granted,
-            signal_all: options.signal_all,
-            user_handle: options.user_handle,
-        };
+    pub(crate) fn new(
+        domain: &Arc<Object>,
+        cqs: [&Arc<CqRing>; 2],
+        srq: Option<&Arc<SrqObject>>,
+        options: &QpOptions,
+    ) -> Result<Self> {
+        if options.transport == Transport::Dc {
+            return Err(Error::new(ErrorKind::Unsupported, "Soft-RoCE has no DC transport"));
+        }
+        let request = options.request(domain, cqs.map(|cq| &cq.object), srq.map(|srq| &srq.object));
+        let (context, granted) = (domain.context(), request.capacities);
         let mut response = CreateQpResponse::default();
         // SAFETY: the request names no memory.
         let (object, number) = unsafe { context.create_qp(&request, DriverData::new(&(), &mut response)) }?;
         let segments = |count: u32| count as usize * size_of::<Segment>();
         let send_data = segments(granted.max_send_sge).max(granted.max_inline_data as usize);
-        Ok(Self {
-            sends: Ring::map(context, response.sq_mi, size_of::<SendSlot>() + send_data)?,
-            receives: Ring::map(
+        let receives = match srq {
+            None => Some(Ring::map(
                 context,
                 response.rq_mi,
                 size_of::<ReceiveSlot>() + segments(granted.max_recv_sge),
-            )?,
+            )?),
+            Some(_) => {
+                cqs[1].add_sharer(number, options.user_index);
+                None
+            }
+        };
+        Ok(Self {
+            sends: Ring::map(context, response.sq_mi, size_of::<SendSlot>() + send_data)?,
+            receives,
             user_index: options.user_index,
             next_send: WqeCounter::default(),
             next_receive: WqeCounter::default(),
             number,
             granted,
             object,
-            _parents: (Arc::clone(domain), cqs.map(Arc::clone)),
+            _parents: (Arc::clone(domain), cqs.map(Arc::clone), srq.cloned()),
         })
     }
 
     /// # Safety
     /// As for [`bareverbs_mlx5::SendQueue::post`].
     #[cold]
-    pub(crate) unsafe fn send(&mut self, request: Request, data: Data<'_>, ring: bool) {
-        let wr_id =
-            RequestName { user_index: self.user_index, is_receive: false, counter: self.next_send }.to_id();
-        self.next_send = self.next_send.plus(1);
+    pub(crate) unsafe fn send(&mut self, to: Option<&Address>, request: Request, data: Data<'_>, ring: bool) {
+        let wr_id = self.next_send_id();
         let fill = |header: &mut SendSlot, room: &mut [u8]| {
             let (dma, inline_flag) = match data {
                 Data::Segment(segment) => (put_segments(&[segment], room), 0),
@@ -79,6 +85,10 @@ impl QueuePair {
                 Data::InlinePieces(pieces) => (put_inline(pieces, room), send_flag::INLINE),
             };
             let mut wr = SendRequest { wr_id, ..translate(&request) };
+            if let Some(Address { vector, number, .. }) = to {
+                let qkey = vector.key.get() >> 32;
+                wr.wr[..2].copy_from_slice(&[pair(vector.qp_number(), qkey as u32), pair(0, *number)]);
+            }
             // A request with no data may be a read, which cannot be inline.
             wr.send_flags |= if dma.length == 0 { 0 } else { inline_flag };
             *header = SendSlot { wr, iova: request.remote.address.get(), dma, ..Default::default() };
@@ -88,6 +98,36 @@ impl QueuePair {
         if ring {
             self.ring();
         }
+    }
+
+    /// # Safety
+    /// As for [`bareverbs_mlx5::SendQueue::stage_key_change`].
+    #[cold]
+    pub(crate) unsafe fn change_key(&mut self, change: &KeyChange, flags: u8) {
+        let mut wr =
+            SendRequest { wr_id: self.next_send_id(), send_flags: send_flags(flags), ..Default::default() };
+        match *change {
+            KeyChange::Bind { key, variant, memory, rights } => {
+                let (keys, new_key) = (pair(memory.lkey.get(), key), key & !0xff | u32::from(variant));
+                wr.opcode = opcode::BIND_MW;
+                wr.wr[..4].copy_from_slice(&[
+                    memory.address.get(),
+                    memory.len.get().into(),
+                    keys,
+                    pair(new_key, rights),
+                ]);
+            }
+            KeyChange::Invalidate { key } => (wr.opcode, wr.ex) = (opcode::LOCAL_INV, key),
+        }
+        // SAFETY: the caller guarantees room.
+        unsafe { produce(&self.sends, |header, _| *header = SendSlot { wr, ..Default::default() }) };
+        self.ring();
+    }
+
+    fn next_send_id(&mut self) -> u64 {
+        let counter = self.next_send;
+        self.next_send = counter.plus(1);
+        RequestName { user_index: self.user_index, is_receive: false, counter }.to_id()
     }
 
     /// Tells the kernel to look at the send ring.
@@ -107,14 +147,12 @@ impl QueuePair {
     /// As for [`bareverbs_mlx5::ReceiveQueue::post`].
     #[cold]
     pub(crate) unsafe fn receive(&mut self, segments: &[DataSegment]) {
-        let wr_id =
-            RequestName { user_index: self.user_index, is_receive: true, counter: self.next_receive }.to_id();
+        let name = RequestName { user_index: self.user_index, is_receive: true, counter: self.next_receive };
         self.next_receive = self.next_receive.plus(1);
-        let fill = |header: &mut ReceiveSlot, room: &mut [u8]| {
-            *header = ReceiveSlot { wr_id, dma: put_segments(segments, room), ..Default::default() };
-        };
-        // SAFETY: the caller guarantees room.
-        unsafe { produce(&self.receives, fill) };
+        if let Some(ring) = &self.receives {
+            // SAFETY: the caller guarantees room.
+            unsafe { produce_receive(ring, name, segments) };
+        }
     }
 
     /// The kernel empties both rings itself.
@@ -137,6 +175,22 @@ unsafe fn produce<Header: FromBytes + IntoBytes>(ring: &Ring, fill: impl FnOnce(
     };
     fill(header, room);
     ring.set_producer(index + 1);
+}
+
+/// # Safety
+/// As for [`produce`].
+pub(super) unsafe fn produce_receive(ring: &Ring, name: RequestName, segments: &[DataSegment]) {
+    let fill = |header: &mut ReceiveSlot, room: &mut [u8]| {
+        *header =
+            ReceiveSlot { wr_id: name.to_id(), dma: put_segments(segments, room), ..Default::default() };
+    };
+    // SAFETY: passed on to the caller.
+    unsafe { produce(ring, fill) };
+}
+
+/// Two neighbouring fields of the request's union, as one of its words.
+fn pair(first: u32, second: u32) -> u64 {
+    zerocopy::transmute!([first, second])
 }
 
 fn put_segments(segments: &[DataSegment], room: &mut [u8]) -> DataInfo {
@@ -176,14 +230,16 @@ fn translate(request: &Request) -> SendRequest {
         Opcode::SendWithInvalidate => (opcode::SEND_WITH_INV, request.immediate, [0; 4]),
         other => unreachable!("no request of the safe API is a {other}"),
     };
-    let flags = [
+    let mut wr = [0; 15];
+    wr[..fields.len()].copy_from_slice(&fields);
+    SendRequest { opcode, send_flags: send_flags(request.flags), ex, wr, ..Default::default() }
+}
+
+fn send_flags(flags: u8) -> u32 {
+    let known = [
         (flag::FENCE, send_flag::FENCE),
         (flag::COMPLETION, send_flag::SIGNALED),
         (flag::SOLICITED, send_flag::SOLICITED),
     ];
-    let send_flags =
-        flags.iter().filter(|(ours, _)| request.flags & ours != 0).map(|(_, theirs)| theirs).sum();
-    let mut wr = [0; 15];
-    wr[..fields.len()].copy_from_slice(&fields);
-    SendRequest { opcode, send_flags, ex, wr, ..Default::default() }
+    known.iter().filter(|(ours, _)| flags & ours != 0).map(|(_, theirs)| theirs).sum()
 }

@@ -8,6 +8,7 @@ use crate::{Completion, PostError, QueuePair, Refusal, Request, Source, Status, 
 pub struct SendMark {
     ring: mlx5::SendMark,
     sequence: u32,
+    owes_fence: bool,
 }
 
 impl SendMark {
@@ -39,7 +40,11 @@ impl QueuePair {
     #[inline]
     pub fn send_mark(&self) -> Option<SendMark> {
         match &self.rings {
-            QpRings::Mlx5(qp) => Some(SendMark { ring: qp.send.mark(), sequence: self.sends.head() }),
+            QpRings::Mlx5(qp) => Some(SendMark {
+                ring: qp.send.mark(),
+                sequence: self.sends.head(),
+                owes_fence: self.owes_fence,
+            }),
             QpRings::Rxe(_) => None,
         }
     }
@@ -55,6 +60,7 @@ impl QueuePair {
             // SAFETY: passed on to the caller.
             unsafe { qp.send.rewind(mark.ring) };
         }
+        self.owes_fence = mark.owes_fence;
         // SAFETY: the device never learns of those requests.
         let records = unsafe { self.sends.rewind(mark.sequence) };
         let flushed = |record| Completion::failed(record, self.sends.tracker(), Status::Flushed, 0);

@@ -1,0 +1,66 @@
+//! From a CQE of any kind to the requests that it completes: all that the poller's fast path leaves out.
+
+use bareverbs_mlx5::cqe::Entry;
+
+use crate::work::{Record, Tracker};
+use crate::{Completion, Status};
+
+/// What one look at a CQE has yielded.
+pub(super) enum Step {
+    /// An earlier, unsignalled request with a buffer. The CQE has more to say.
+    Covered(Completion),
+    /// The CQE's own request, unless it names none that is in flight.
+    Finished(Option<Completion>),
+}
+
+/// Takes requests off `tracker` until one has to be reported.
+///
+/// # Safety
+/// The caller is the tracker's only consumer.
+#[inline]
+pub(super) unsafe fn advance(tracker: &Tracker, entry: &Entry) -> Step {
+    if !entry.is_success() && !entry.is_failure() {
+        return Step::Finished(None);
+    }
+    if let Some(shared) = &tracker.shared {
+        // SAFETY: all the queue pairs of a shared receive queue complete on the caller's queue.
+        let record = unsafe { shared.take(entry.counter().get()) };
+        return Step::Finished(record.map(|record| finish(record, tracker, entry)));
+    }
+    // SAFETY: passed on to the caller.
+    while let Some(oldest) = unsafe { tracker.oldest() } {
+        if oldest.position() == entry.counter() {
+            let shows_wqe =
+                entry.is_failure() && entry.is_for_send_queue() && status(entry) != Status::Flushed;
+            let reader = tracker.owner.wqes.as_ref().filter(|_| shows_wqe);
+            // SAFETY: the poster learns that the WQE's blocks are free only when the request is taken, below.
+            let wqe = reader.and_then(|reader| unsafe { reader.copy(entry.counter()) });
+            return Step::Finished(Some(finish(oldest.take(), tracker, entry).with_wqe(wqe)));
+        }
+        if !entry.is_for_send_queue() || !entry.counter().is_after(oldest.position()) {
+            break;
+        }
+        let record = oldest.take().settled(true);
+        if record.buffer.is_some() {
+            return Step::Covered(Completion::covered(record, tracker));
+        }
+    }
+    Step::Finished(None)
+}
+
+#[inline]
+fn finish(record: Record, tracker: &Tracker, entry: &Entry) -> Completion {
+    if !entry.is_success() {
+        return Completion::failed(record, tracker, status(entry), entry.vendor_syndrome());
+    }
+    if let (Some(data), Some(buffer)) = (entry.data(), &record.buffer) {
+        // The device has checked that the data fits, and a queue that scatters takes only what can be filled.
+        // SAFETY: the request has completed, and its buffer is still in the record.
+        unsafe { buffer.fill(data) };
+    }
+    Completion::succeeded(record.settled(true), tracker, entry)
+}
+
+fn status(failure: &Entry) -> Status {
+    Status::from_code(failure.syndrome()).filter(|&status| status != Status::Success).unwrap_or(Status::Other)
+}
