@@ -20,7 +20,7 @@ use bareverbs::uverbs::abi::ioctl::{
 use bareverbs::uverbs::abi::verbs::{self as abi, write_command};
 use bareverbs::uverbs::discovery::Driver;
 use bareverbs::uverbs::{Call, DeviceFile, Mapping};
-use bareverbs::{CompletionQueue, Device, Mtu, PortState};
+use bareverbs::{CompletionQueue, Device, LinkLayer, Mtu, PortState};
 use zerocopy::IntoBytes;
 
 /// The number of the first queue pair, as in the vectors.
@@ -47,6 +47,8 @@ pub struct Log {
     pub changes: Vec<abi::ModifyQp>,
     /// Set this to refuse changes to queue pairs, as failed firmware does.
     pub refuses_changes: bool,
+    /// Set this to offer a RoCE port with these GIDs, in place of an InfiniBand one.
+    pub roce_gids: Vec<abi::GidEntry>,
     queue_pairs: u32,
     handles: u32,
     event_writers: Vec<UnixStream>,
@@ -82,15 +84,19 @@ impl Log {
             method::ASYNC_EVENT_ALLOC => call.created(alloc_async_event::FD_HANDLE, self.new_event_fd()?),
             method::QUERY_PORT => {
                 let (state, active_mtu) = (PortState::Active.code(), Mtu::Bytes4096.code());
+                let link_layer =
+                    if self.roce_gids.is_empty() { LinkLayer::InfiniBand } else { LinkLayer::Ethernet }
+                        .code();
                 call.output(
                     query_port::RESP,
-                    &abi::PortAttributes { state, active_mtu, lid: 1, ..Default::default() },
+                    &abi::PortAttributes { state, active_mtu, link_layer, lid: 1, ..Default::default() },
                 )
             }
             method::QUERY_GID_TABLE => {
-                let entry = abi::GidEntry { gid: [0xfe; 16], port_num: 1, ..Default::default() };
-                call.output(query_gid_table::RESP_ENTRIES, &entry)?;
-                call.output(query_gid_table::RESP_NUM_ENTRIES, &1u64)
+                let infiniband = [abi::GidEntry { gid: [0xfe; 16], port_num: 1, ..Default::default() }];
+                let entries = if self.roce_gids.is_empty() { &infiniband[..] } else { &self.roce_gids };
+                call.output(query_gid_table::RESP_ENTRIES, entries)?;
+                call.output(query_gid_table::RESP_NUM_ENTRIES, &(entries.len() as u64))
             }
             mlx5::UAR_ALLOC => {
                 call.output(mlx5::alloc_uar::MMAP_LENGTH, &4096u32)?;

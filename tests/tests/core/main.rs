@@ -1,0 +1,12 @@
+//! The provider and the safe API, on the null device and on `soft0`.
+
+mod accounting;
+mod allocation;
+mod connecting;
+mod fork;
+mod formats;
+mod memory;
+mod ownership;
+mod processes;
+mod rings;
+mod vectors;
