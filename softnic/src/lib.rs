@@ -19,6 +19,10 @@
 
 pub mod cm;
 pub mod engine;
+#[cfg(feature = "pci")]
+mod firmware;
+#[cfg(feature = "pci")]
+pub mod pci;
 mod soft;
 
 use std::io;

@@ -3,6 +3,7 @@
 mod bench;
 mod devices;
 mod selftest;
+mod softnic;
 
 use std::process::ExitCode;
 use std::{fmt, io};
@@ -52,6 +53,9 @@ enum Command {
     Bench(Box<bench::Arguments>),
     /// Run the conformance cases on a device
     Selftest(selftest::Args),
+    /// Run the software ConnectX
+    #[command(subcommand)]
+    Softnic(softnic::Command),
 }
 
 /// A mistake on the command line that the parser cannot see. The status is 2.
@@ -72,6 +76,7 @@ fn main() -> ExitCode {
         Command::Devices { caps } => devices::run(&common, caps),
         Command::Bench(arguments) => bench::run(&common, *arguments),
         Command::Selftest(args) => selftest::run(&common, &args),
+        Command::Softnic(command) => softnic::run(command),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,5 +1,7 @@
 //! Writing CQEs, and arming.
 
+use std::time::{Duration, Instant};
+
 use bareverbs_mlx5::CqIndex;
 use bareverbs_mlx5::cqe::{Cqe, op_own};
 use zerocopy::IntoBytes;
@@ -45,6 +47,10 @@ pub(super) struct Cq {
     solicited_end: CqIndex,
     armed: Armed,
     events: u32,
+    /// An event waits for this many entries, or for this long. 0 entries is no limit, and no time is no wait.
+    moderation: (u16, Duration),
+    /// When the event that is waiting falls due, and how many entries it stands for.
+    held: Option<(Instant, u32)>,
     overrun: bool,
     pub(super) users: i32,
 }
@@ -66,6 +72,8 @@ impl Cq {
             solicited_end: start,
             armed: Armed::No,
             events: 0,
+            moderation: (0, Duration::ZERO),
+            held: None,
             overrun: false,
             users: 0,
         })
@@ -86,7 +94,7 @@ impl Cq {
     }
 
     fn notify(&mut self, host: &mut impl Host) {
-        (self.armed, self.events) = (Armed::No, self.events.wrapping_add(1));
+        (self.armed, self.held, self.events) = (Armed::No, None, self.events.wrapping_add(1));
         host.event(Event::Completion(self.number));
     }
 }
@@ -127,12 +135,52 @@ impl<H: Host> Core<H> {
             cq.solicited_end = cq.produced;
         }
         if cq.armed == Armed::ForAny || solicited && cq.armed == Armed::ForSolicited {
-            cq.notify(host);
+            self.raise_event(number, 1);
         }
+    }
+
+    /// Raises the event for so many more entries, unless moderation holds it back.
+    fn raise_event(&mut self, number: u32, entries: u32) {
+        let Some(cq) = self.cqs.get_mut(number) else { return };
+        let (count, period) = cq.moderation;
+        let entries = entries + cq.held.map_or(0, |(_, earlier)| earlier);
+        if period.is_zero() || count != 0 && entries >= count.into() {
+            return cq.notify(&mut self.host);
+        }
+        let due = cq.held.map_or_else(|| Instant::now() + period, |(due, _)| due);
+        cq.held = Some((due, entries));
+        self.next_timer = Some(self.next_timer.map_or(due, |next| next.min(due)));
+        if !self.moderated.contains(&number) {
+            self.moderated.push(number);
+        }
+    }
+
+    /// Raises the held events that have fallen due.
+    pub(super) fn release_events(&mut self, now: Instant) {
+        self.moderated.retain(|&number| {
+            let Some(cq) = self.cqs.get_mut(number) else { return false };
+            match cq.held {
+                Some((due, _)) if due <= now => cq.notify(&mut self.host),
+                Some((due, _)) => self.next_timer = Some(self.next_timer.map_or(due, |next| next.min(due))),
+                None => {}
+            }
+            cq.held.is_some()
+        });
     }
 }
 
 impl<H: Host> Engine<H> {
+    /// Makes a completion queue's event wait until `count` entries are there or `period` has passed since the
+    /// first. A count of 0 sets no limit, and a period of 0 turns moderation off.
+    pub fn moderate_cq(&mut self, number: u32, count: u16, period: Duration) -> Result<(), Refused> {
+        self.core.cqs.get_mut(number).map(|cq| cq.moderation = (count, period)).ok_or(Refused::Missing)
+    }
+
+    /// Writes a CQE for a queue that the door runs itself.
+    pub fn complete(&mut self, cq_number: u32, cqe: Cqe) {
+        self.core.write_cqe(cq_number, cqe, &[]);
+    }
+
     /// Takes the eight bytes that were stored at offset 0x20 of a UAR.
     pub fn arm(&mut self, uar: u32, bytes: [u8; 8]) {
         let word = u64::from_be_bytes(bytes);
@@ -153,8 +201,8 @@ impl<H: Host> Engine<H> {
         cq.armed = if solicited_only { Armed::ForSolicited } else { Armed::ForAny };
         let waiting = cq.produced.since(CqIndex::new(command));
         let newer_than_wanted = if solicited_only { cq.produced.since(cq.solicited_end) } else { 0 };
-        if waiting > newer_than_wanted {
-            cq.notify(host);
+        if waiting > newer_than_wanted && cq.held.is_none() {
+            self.core.raise_event(number, waiting);
         }
     }
 }

@@ -31,6 +31,14 @@ impl<H: Host> Engine<H> {
         }
         self.run_loopback();
     }
+
+    /// The WQE that a send ring now holds at `counter`, for a door to which BlueFlame copies come after their
+    /// doorbell. It is empty if there is none.
+    pub fn peek_wqe(&self, qp_number: u32, counter: WqeCounter) -> Vec<u8> {
+        let qp = self.qps.get(qp_number).filter(|qp| qp.config.send_blocks != 0);
+        let fetch = |qp: &Qp| qp.fetch(&self.core.host, counter, &mut [0; WQE_ROOM]).map(<[u8]>::to_vec);
+        qp.and_then(fetch).unwrap_or_default()
+    }
 }
 
 impl Qp {

@@ -115,7 +115,7 @@ impl Area {
     }
 
     #[inline]
-    pub(super) fn read(&self, host: &impl Host, at: usize, mut into: &mut [u8]) -> Option<()> {
+    pub(crate) fn read(&self, host: &impl Host, at: usize, mut into: &mut [u8]) -> Option<()> {
         self.visit(host, at, into.len(), |run| run.load(&mut into))
     }
 

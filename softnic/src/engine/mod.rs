@@ -86,6 +86,8 @@ struct Core<H> {
     management_qp: Option<u32>,
     /// Queue pairs that need the clock: to retry, or to flush receives, which have no doorbell.
     timed: Vec<u32>,
+    /// Completion queues whose event is held back.
+    moderated: Vec<u32>,
     next_timer: Option<Instant>,
     /// Queue pairs that have turned a message away, and tell its sender once a receive is posted.
     starved: Vec<u32>,
@@ -109,6 +111,7 @@ impl<H: Host> Engine<H> {
             links: Links::new()?,
             management_qp: None,
             timed: Vec::new(),
+            moderated: Vec::new(),
             next_timer: None,
             starved: Vec::new(),
             watched: Vec::new(),

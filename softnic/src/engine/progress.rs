@@ -188,6 +188,7 @@ impl<H: Host> Engine<H> {
             return false;
         };
         self.core.next_timer = None;
+        self.core.release_events(now);
         let mut worked = false;
         for number in std::mem::take(&mut self.core.timed) {
             let Some(qp) = self.qps.get_mut(number).filter(|qp| qp.is_timed) else { continue };

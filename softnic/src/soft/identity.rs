@@ -110,7 +110,7 @@ impl Context {
     }
 
     pub(super) fn query_port(&self, call: &mut Call<'_>) -> io::Result<()> {
-        require(call.constant(query_port::PORT_NUM)? == PORT.into())?;
+        require(call.constant(query_port::PORT_NUM)? == u64::from(PORT))?;
         let port = abi::PortAttributes {
             max_msg_sz: MAX_MESSAGE_BYTES,
             gid_tbl_len: GIDS.len() as u32,

@@ -24,7 +24,7 @@ impl Context {
             (call.input(create_srq::MAX_WR)?, call.input(create_srq::MAX_SGE)?);
         let (private, pd_handle): (mlx5::CreateSrq, _) =
             (call.input(driver::UHW_IN)?, call.handle(create_srq::PD_HANDLE)?);
-        if call.constant(create_srq::TYPE)? != srq_type::BASIC.into() || private.flags != 0 {
+        if call.constant(create_srq::TYPE)? != u64::from(srq_type::BASIC) || private.flags != 0 {
             return errno(libc::EOPNOTSUPP);
         }
         require(
