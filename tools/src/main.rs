@@ -1,9 +1,14 @@
 //! The `bareverbs` command.
 
 mod bench;
+mod counters;
+mod decode;
 mod devices;
+mod doctor;
 mod selftest;
 mod softnic;
+mod text;
+mod units;
 
 use std::process::ExitCode;
 use std::{fmt, io};
@@ -41,6 +46,11 @@ impl Common {
     }
 }
 
+/// A device's name, marked if it is software.
+fn device_label(device: &Device) -> String {
+    format!("{}{}", device.name(), if device.info().is_software() { " (a software device)" } else { "" })
+}
+
 #[derive(Subcommand)]
 enum Command {
     /// List devices, ports and GIDs, and mark the defaults
@@ -56,6 +66,13 @@ enum Command {
     /// Run the software ConnectX
     #[command(subcommand)]
     Softnic(softnic::Command),
+    /// Check the host's set-up, and say how to mend it
+    Doctor,
+    /// Print a port's counters, or how they change
+    Counters(counters::Arguments),
+    /// Print every field of a WQE or a CQE
+    #[command(subcommand)]
+    Decode(decode::Arguments),
 }
 
 /// A mistake on the command line that the parser cannot see. The status is 2.
@@ -77,6 +94,9 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench::run(&common, *arguments),
         Command::Selftest(args) => selftest::run(&common, &args),
         Command::Softnic(command) => softnic::run(command),
+        Command::Doctor => doctor::run(&common),
+        Command::Counters(arguments) => counters::run(&common, &arguments),
+        Command::Decode(arguments) => decode::run(&common, &arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -53,7 +53,7 @@ pub use bareverbs_uverbs as uverbs;
 pub use bareverbs_uverbs::{Gid, GidEntry, GidKind, LinkLayer, Mtu, PortState, QpState};
 pub use completion::{Clock, Completion, CompletionQueue, CqHandle, CqOptions, Operation, Status, Timestamp};
 pub use descriptor::Descriptor;
-pub use device::{Device, DeviceInfo, Event, EventKind, Limits, Port, devices};
+pub use device::{Counters, Device, DeviceInfo, Event, EventKind, Limits, Port, devices};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{
     Access, AnyBuffer, Buffer, BufferList, DeviceBuffer, ExposedBuffer, Held, MemoryOptions, Pages, Pool,

@@ -229,7 +229,10 @@ impl Lines<'_> {
                 Ok(_) if line.ends_with(b"\n") => return Ok(line),
                 Ok(_) if line.len() == limit => break anyhow!("{peer} sent a line of over {limit} bytes"),
                 Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => {
-                    if start.elapsed() > timeout {
+                    // perftest's greeting has no line end.
+                    if line.contains(&0) {
+                        break anyhow!("{peer} sent binary data");
+                    } else if start.elapsed() > timeout {
                         break anyhow!("{peer} has been silent for {timeout:?}: it is stopped, or cut off");
                     }
                 }

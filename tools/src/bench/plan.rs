@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::catalog::Test;
-use super::units::{self, parse_count, parse_size, parse_time};
+use crate::units::{self, parse_count, parse_size, parse_time};
 
 const MAX_SIZE: u64 = 1 << 30;
 /// For the messages of all queue pairs and threads of one side.
@@ -23,6 +23,8 @@ pub const DEFAULT_RX_DEPTH: u32 = 512;
 
 /// The options that every test takes.
 const UNIVERSAL: [&str; 7] = ["size", "all", "iters", "duration", "warm-up", "verify", "threads"];
+
+const PATH_BY_HAND: [&str; 5] = ["mtu", "sl", "tclass", "flow-label", "outs"];
 
 /// Each field is named as its long option, which is how a [`Test`] lists those that it takes.
 #[derive(Args, Serialize, Deserialize, Debug, Default, Clone)]
@@ -187,18 +189,21 @@ impl Plan {
         if self.doorbell == Some(Doorbell::Plain) { DoorbellMode::Shared } else { DoorbellMode::Automatic }
     }
 
-    pub fn connect_options(&self) -> ConnectOptions {
-        let ack_timeout = match self.qp_timeout.unwrap_or(14) {
+    pub fn ack_timeout(&self) -> Duration {
+        match self.qp_timeout.unwrap_or(14) {
             0 => Duration::MAX,
             exponent => Duration::from_nanos(4096 << exponent),
-        };
+        }
+    }
+
+    pub fn connect_options(&self) -> ConnectOptions {
         ConnectOptions::new()
             .service_level(self.sl.unwrap_or(0))
             .traffic_class(self.tclass.unwrap_or(0))
             .flow_label(self.flow_label.unwrap_or(0))
             // InfiniBand carries these two only in a global route header.
             .global_route(self.tclass.is_some() || self.flow_label.is_some())
-            .ack_timeout(ack_timeout)
+            .ack_timeout(self.ack_timeout())
             .rnr_delay(Duration::from_micros(10))
             .read_depth(self.outs)
     }
@@ -244,7 +249,10 @@ impl Plan {
             self.connection.is_none_or(|transport| transport == Transport::Rc),
             "--connection: only RC can be measured"
         );
-        ensure!(!self.rdma_cm, "--rdma-cm: the benchmarks connect their queue pairs by hand");
+        let given = self.given();
+        if let Some(name) = PATH_BY_HAND.iter().find(|&&name| self.rdma_cm && given.contains_key(name)) {
+            bail!("--{name} does not apply with --rdma-cm, which chooses the path; --tos steers that");
+        }
 
         let queue_pairs = u64::from(self.threads() * self.qp.unwrap_or(1));
         ensure!(

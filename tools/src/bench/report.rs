@@ -1,13 +1,16 @@
 //! Where results go: a table, JSON or CSV on standard output, and progress on standard error.
 
 use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use bareverbs::Device;
 use clap::Args;
+use nix::unistd::{AccessFlags, access};
 
 use super::record::Record;
-use super::{catalog, table, units};
+use super::{catalog, plot, table};
+use crate::units;
 
 const PROGRESS_WIDTH: usize = 24;
 const CSV_COLUMNS: [&str; 17] = [
@@ -39,6 +42,21 @@ pub struct Output {
     /// Print the whole distribution of each latency
     #[arg(short = 'H', long, alias = "report-histogram", conflicts_with = "csv")]
     pub histogram: bool,
+    /// Draw the sweep in an SVG file
+    #[arg(long, value_name = "FILE.svg")]
+    pub plot: Option<PathBuf>,
+}
+
+impl Output {
+    /// Fails now, and not when the sweep is over, if the plot has nowhere to go.
+    pub fn check(&self) -> Result<()> {
+        let Some(path) = &self.plot else { return Ok(()) };
+        let is_svg = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg"));
+        ensure!(is_svg, "--plot draws SVG, so {} should end in .svg", path.display());
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        access(folder, AccessFlags::W_OK)
+            .with_context(|| format!("--plot: cannot write in {}", folder.display()))
+    }
 }
 
 /// Prints the records of one session as they come.
@@ -54,8 +72,7 @@ pub struct Report<'a> {
 
 impl<'a> Report<'a> {
     pub fn new(output: &'a Output, json: bool, device: &Device, peer: &str, is_tour: bool) -> Self {
-        let kind = if device.info().is_software() { " (a software device)" } else { "" };
-        let place = format!("{}{kind}, {peer}", device.name());
+        let place = format!("{}, {peer}", crate::device_label(device));
         Self { output, json, place, is_tour, shows_progress: false, records: Vec::new() }
     }
 
@@ -136,9 +153,16 @@ impl<'a> Report<'a> {
     /// Prints what follows the last row.
     pub fn finish(mut self) -> Result<()> {
         self.clear_progress();
+        if let (Some(path), Some(first)) = (&self.output.plot, self.records.first()) {
+            let picture = plot::svg(&self.records, &format!("{} on {}", first.test, self.place))?;
+            std::fs::write(path, picture).with_context(|| format!("cannot write {}", path.display()))?;
+        }
         let Some(last) = self.records.last().filter(|_| !self.json && !self.output.csv) else {
             return Ok(());
         };
+        if self.records.len() > 2 && !self.is_tour {
+            plot::bars(&mut io::stdout(), &self.records)?;
+        }
         let notes = [
             (
                 self.is_tour,

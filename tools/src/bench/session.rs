@@ -17,7 +17,7 @@ use super::side::{Local, Run};
 use super::verbs::{ATOMIC_BW, ATOMIC_LAT, READ_BW, READ_LAT, SEND_BW, SEND_LAT, WRITE_BW, WRITE_LAT};
 
 /// A server keeps each run's record until the session ends.
-pub const MAX_RUNS: usize = 1024;
+pub const MAX_RUNS: usize = 256;
 
 /// One test at one size.
 #[derive(Serialize, Deserialize)]
@@ -129,9 +129,11 @@ impl Session<'_> {
         for (index, order) in agenda.orders.iter().enumerate() {
             report.progress(index, agenda.orders.len(), &order.test, order.size);
             let (test, run) = (catalog::find(&order.test)?, self.run(order, true));
+            let counters = self.local.watch_counters(self.device)?;
             let mut measurements = run.on_threads(self.control, test.client)?.into_iter();
             let first = measurements.next().context("no thread has run")?;
-            let record = Record::new(test.name, &run, measurements.try_fold(first, Measurement::merge)?);
+            let mut record = Record::new(test.name, &run, measurements.try_fold(first, Measurement::merge)?);
+            record.counters = counters()?;
             // The server's own checks count too.
             server.receive::<()>()?;
             server.send(&record)?;
@@ -146,13 +148,14 @@ impl Session<'_> {
         client.barrier()?;
         for order in &agenda.orders {
             let test = catalog::find(&order.test)?;
+            let counters = self.local.watch_counters(self.device)?;
             self.run(order, false).on_threads(self.control, test.server)?;
             client.send(&())?;
             let mut record: Record = client.receive()?;
             if let Some(report) = &mut report {
                 (record.test, record.device) = (test.name.to_owned(), self.device.name().to_owned());
                 record.software = self.device.info().is_software();
-                record.counters.clear();
+                record.counters = counters()?;
                 record.settings.retain(|key, value| {
                     let text = format!("{key}{}", value.as_str().unwrap_or_default());
                     printable(&text) == text

@@ -1,11 +1,13 @@
 //! What a test is given to work with, on the client and on the server.
 
+use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::num::NonZero;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use bareverbs::{Descriptor, Device, QpOptions};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bareverbs::{Descriptor, Device, Port, QpOptions};
 use clap::Args;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::{Pid, SysconfVar, sysconf};
@@ -14,7 +16,10 @@ use super::control::{Control, Interruption, Lane};
 use super::meter::Schedule;
 use super::patience::Patience;
 use super::plan::Plan;
-use super::units::parse_time;
+use crate::units::parse_time;
+
+/// The kernel caches a driver's counters for 10 ms.
+const COUNTER_CACHE: Duration = Duration::from_millis(25);
 
 /// The options that concern one host, and never travel.
 #[derive(Args, Debug, Clone)]
@@ -35,12 +40,18 @@ pub struct Local {
     /// Put the messages in the memory of this GPU
     #[arg(long, alias = "use_cuda", value_name = "GPU")]
     pub use_cuda: Option<u32>,
+    /// Report how these counters of the port change, such as counters/port_xmit_data or out_of_buffer
+    #[arg(short = 'W', long, value_delimiter = ',', value_name = "NAME,...")]
+    pub report_counters: Vec<String>,
     /// Give up after this long without a message or a sign of life
     #[arg(long, value_parser = parse_time, default_value = "20s", value_name = "SECONDS")]
     pub timeout: Duration,
     /// Whether the peer is known to run on this host, with the same CPUs.
     #[arg(skip)]
     pub peer_is_here: bool,
+    /// Where the client has reached the server, unless it started it.
+    #[arg(skip)]
+    pub server_address: Option<IpAddr>,
 }
 
 impl Local {
@@ -49,6 +60,28 @@ impl Local {
         ensure!(!self.use_hugepages, "--use-hugepages: the benchmarks use ordinary pages");
         ensure!(self.use_cuda.is_none(), "--use-cuda: the benchmarks use the host's memory");
         Ok(())
+    }
+
+    pub fn port(&self, device: &Device) -> bareverbs::Result<Port> {
+        self.ib_port.map_or_else(|| device.default_port(), |number| device.port(number))
+    }
+
+    /// Reads the counters that were asked for, and returns a function that says how they have changed since.
+    pub fn watch_counters(&self, device: &Device) -> Result<impl FnOnce() -> Result<BTreeMap<String, u64>>> {
+        let names = &self.report_counters;
+        let read = move || device.counters(self.port(device)?.number).context("--report-counters");
+        let before = (!names.is_empty()).then(read).transpose()?;
+        if let Some(name) =
+            names.iter().find(|name| before.as_ref().is_some_and(|all| all.get(name).is_none()))
+        {
+            bail!("--report-counters: there is no counter {name:?}; `bareverbs counters` lists them");
+        }
+        Ok(move || {
+            let Some(before) = before else { return Ok(BTreeMap::new()) };
+            thread::sleep(COUNTER_CACHE);
+            let change = &read()? - &before;
+            Ok(names.iter().filter_map(|name| Some((name.clone(), change.get(name)?))).collect())
+        })
     }
 
     /// Whether the two sides cannot each have a CPU for each of `threads`.

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use serde_json::Value;
 
 use super::record::{Latency, Record, Throughput};
-use super::units;
+use crate::units;
 
 const BAR_WIDTH: f64 = 40.0;
 

@@ -26,7 +26,8 @@ bareverbs_uverbs::coded_enums! {
 }
 
 impl Status {
-    pub(super) fn advice(self) -> &'static str {
+    /// What to check when a request ends this way.
+    pub fn advice(self) -> &'static str {
         match self {
             Self::LocalLength => "the message is longer than the receive's buffer, or than the port allows",
             Self::LocalOperation => "the WQE is malformed, or the queue pair cannot do this operation",

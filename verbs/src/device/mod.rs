@@ -1,5 +1,6 @@
 //! Opening a device, and asking about it.
 
+mod counters;
 mod discovery;
 mod events;
 mod port;
@@ -11,6 +12,7 @@ use bareverbs_uverbs::abi::verbs::DeviceAttributes;
 use bareverbs_uverbs::discovery::Driver;
 use bareverbs_uverbs::{Context, DeviceFile, Object};
 
+pub use counters::Counters;
 pub use discovery::{DeviceInfo, devices};
 use events::Inbox;
 pub use events::{Event, EventKind};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use bareverbs::{
     Access, Batch, Completion, CompletionQueue, CqOptions, Endpoint, ErrorKind, ExposedBuffer, QueuePair,
-    RawSegment, Refusal, RemoteBuffer, Request, Source,
+    RawSegment, Refusal, RemoteBuffer, Request, Source, cm,
 };
 
 use super::{Goal, Verb};
@@ -167,9 +167,11 @@ impl Completions {
 /// Everything that one thread measures with. The queue pairs come first, since they must be dropped first.
 pub struct Link {
     pub flows: Vec<Flow>,
+    pub connections: Vec<cm::Link>,
     pub completions: Completions,
     pub messages: Messages,
     pub verb: Verb,
+    goal: Goal,
     pub tx_depth: u32,
     pub rx_depth: u32,
     pub post_list: u32,
@@ -179,7 +181,8 @@ pub struct Link {
 
 impl Link {
     /// Creates the queues, with their receives posted, for messages of up to the run's size.
-    pub fn new(run: &Run<'_>, thread: usize, verb: Verb, goal: Goal) -> Result<Self> {
+    /// The peer may reach `margin` bytes beyond the slots.
+    pub fn new(run: &Run<'_>, thread: usize, (verb, goal): (Verb, Goal), margin: usize) -> Result<Self> {
         let Run { device, plan, local, size, is_client } = *run;
         let count = plan.qp.unwrap_or(1) as usize;
         let stride = size.max(1).next_multiple_of(CACHE_LINE);
@@ -211,7 +214,7 @@ impl Link {
             Verb::Read => Access::READ,
             Verb::Atomic => Access::ATOMIC,
         };
-        let memory = device.expose(2 * count * area, rights)?;
+        let memory = device.expose(2 * count * area + margin, rights)?;
         let messages = Messages {
             shape: match (verb, plan.atomic_type) {
                 (Verb::Write, _) => Shape::Write,
@@ -231,19 +234,18 @@ impl Link {
         };
         let mut link = Self {
             flows: Vec::new(),
+            connections: Vec::new(),
             completions: Completions { cq, sleeps: plan.events },
             messages,
             verb,
+            goal,
             tx_depth,
             rx_depth,
             post_list: plan.post_list.unwrap_or(1).min(tx_depth),
             cq_mod: 1,
             inline_limit: if matches!(verb, Verb::Write | Verb::Send) { inline_limit } else { 0 },
         };
-        link.resize(
-            size,
-            plan.cq_mod.or((goal == Goal::Latency && rights.intersects(!Access::WRITE)).then_some(1)),
-        );
+        link.resize(size, plan.cq_mod);
         link.touch_memory()?;
 
         let options = local.qp_options(plan).send_depth(send_depth).receive_depth(rx_depth);
@@ -295,7 +297,8 @@ impl Link {
             other => other,
         };
         messages.scratch = vec![0; if inline || messages.verify { size } else { 0 }];
-        let default = if size > 8192 { 1 } else { (self.tx_depth / 4).clamp(1, 32) };
+        let awaits_each = self.goal == Goal::Latency && matches!(self.verb, Verb::Read | Verb::Atomic);
+        let default = if size > 8192 || awaits_each { 1 } else { (self.tx_depth / 4).clamp(1, 32) };
         self.cq_mod = cq_mod.unwrap_or(default).min(self.tx_depth);
     }
 
@@ -308,16 +311,20 @@ impl Link {
         ))
     }
 
-    /// Connects queue pair `index` to what the peer offers.
-    pub fn accept(&mut self, run: &Run<'_>, index: usize, offer: (Endpoint, RemoteBuffer)) -> Result<()> {
-        let flow = &mut self.flows[index];
-        flow.route.remote =
-            offer.1.slice(0, self.messages.area as u64).context("the peer's buffer is too short")?;
-        Ok(flow.qp.connect_with(&offer.0, &run.plan.connect_options())?)
+    /// Aims the requests of queue pair `index` at the peer's memory.
+    pub fn aim(&mut self, index: usize, memory: RemoteBuffer) -> Result<()> {
+        let slots = memory.slice(0, self.messages.area as u64).context("the peer's buffer is too short")?;
+        self.flows[index].route.remote = slots;
+        Ok(())
+    }
+
+    /// Connects queue pair `index` to the peer's.
+    pub fn connect(&mut self, run: &Run<'_>, index: usize, peer: &Endpoint) -> Result<()> {
+        Ok(self.flows[index].qp.connect_with(peer, &run.plan.connect_options())?)
     }
 
     /// Adds the settings that were in effect.
-    pub fn describe(&self, measurement: Measurement, goal: Goal) -> Result<Measurement> {
+    pub fn describe(&self, measurement: Measurement) -> Result<Measurement> {
         let qp = &self.flows[0].qp;
         let attributes = qp.query()?;
         let doorbell = match qp.device().mlx5() {
@@ -330,10 +337,11 @@ impl Link {
             .with("mtu_bytes", attributes.mtu.map(|mtu| mtu.bytes()))
             .with("gid_index", attributes.gid_index)
             .with("queue_pairs", self.flows.len())
-            .with("tx_depth", if goal == Goal::Latency { 1 } else { self.tx_depth })
+            .with("tx_depth", self.tx_depth)
             .with("post_list", self.post_list)
             .with("cq_mod", self.cq_mod)
             .with("doorbell", doorbell)
+            .with("rdma_cm", !self.connections.is_empty())
             .with("events", self.completions.sleeps);
         described = match self.verb {
             Verb::Write | Verb::Send => described.with("inline_bytes", self.inline_limit),

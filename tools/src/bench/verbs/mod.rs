@@ -3,16 +3,21 @@
 pub mod link;
 pub mod ping;
 pub mod stream;
+#[cfg(test)]
+mod tests;
 mod verify;
 
-use anyhow::Result;
+use std::net::Ipv4Addr;
 
-use self::link::Link;
+use anyhow::Result;
+use bareverbs::cm::{CmOptions, Connection, Listener};
+
+use self::link::{Flow, Link};
 use self::ping::Player;
 use self::stream::Stream;
 use super::catalog::{PATH_OPTIONS, Test};
 use super::meter::Measurement;
-use super::side::Side;
+use super::side::{Local, Side};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verb {
@@ -66,11 +71,16 @@ tests! {
 
 /// Either side of any of the eight. Only the client's measurement counts.
 fn measure(side: &mut Side<'_>, verb: Verb, goal: Goal) -> Result<Measurement> {
-    let mut link = Link::new(side, side.thread, verb, goal)?;
+    let mut link = Link::new(side, side.thread, (verb, goal), 0)?;
     for index in 0..link.flows.len() {
         let (endpoint, memory) = link.offer(index)?;
-        let offer = (side.exchange_descriptor(&endpoint)?, side.exchange_descriptor(&memory)?);
-        link.accept(side, index, offer)?;
+        link.aim(index, side.exchange_descriptor(&memory)?)?;
+        if !side.plan.rdma_cm {
+            link.connect(side, index, &side.exchange_descriptor(&endpoint)?)?;
+        }
+    }
+    if side.plan.rdma_cm {
+        connect_through_cm(side, &mut link)?;
     }
     side.peer.barrier()?;
     let measurement = match goal {
@@ -79,7 +89,30 @@ fn measure(side: &mut Side<'_>, verb: Verb, goal: Goal) -> Result<Measurement> {
     };
     // Neither side may take its queues down while the other still needs them.
     side.peer.barrier()?;
-    link.describe(measurement, goal)
+    link.describe(measurement)
+}
+
+/// The server listens where the control connection reached it, on a port that it tells the client.
+fn connect_through_cm(side: &Side<'_>, link: &mut Link) -> Result<()> {
+    let Local { server_address, timeout, .. } = *side.local;
+    let mut options = CmOptions::new().timeout(timeout).ack_timeout(side.plan.ack_timeout());
+    if let Some(tos) = side.plan.tos {
+        options = options.type_of_service(tos);
+    }
+    let address = server_address.unwrap_or(Ipv4Addr::LOCALHOST.into());
+    let mut listener =
+        (!side.is_client).then(|| Listener::bind_with(side.device, (address, 0), &options)).transpose()?;
+    let port = side.peer.exchange(&listener.as_ref().map_or(0, |listener| listener.local_addr().port()))?;
+    for Flow { qp, route } in std::mem::take(&mut link.flows) {
+        let (qp, connection) = match &mut listener {
+            Some(listener) => listener.incoming(timeout)?.accept(qp, &[])?,
+            None => Connection::connect(qp, (address, port), &[], &options)?,
+        }
+        .into_parts();
+        link.flows.push(Flow { qp, route });
+        link.connections.push(connection);
+    }
+    Ok(())
 }
 
 fn ping_pong(side: &Side<'_>, link: &mut Link) -> Result<Measurement> {

@@ -49,9 +49,19 @@ impl<'a> Player<'a> {
     pub fn serve(&mut self, schedule: &Schedule, patience: &mut Patience) -> Result<Measurement> {
         let memory = self.messages.memory.clone();
         let trip = if matches!(self.verb, Verb::Write | Verb::Send) { Trip::Half } else { Trip::Whole };
-        meter::latency(schedule, trip, patience, |number, patience| {
+        let measurement = meter::latency(schedule, trip, patience, |number, patience| {
             self.hit(number, patience)?;
             self.wait(&memory, number, patience, || false).map(drop)
+        })?;
+        self.repay_receive().map(|()| measurement)
+    }
+
+    /// Times round trips that the peer begins, from one answer to the next.
+    pub fn return_serve(&mut self, schedule: &Schedule, patience: &mut Patience) -> Result<Measurement> {
+        let memory = self.messages.memory.clone();
+        meter::latency(schedule, Trip::Half, patience, |number, patience| {
+            self.wait(&memory, number, patience, || false)?;
+            self.hit(number, patience)
         })
     }
 
@@ -95,7 +105,7 @@ impl<'a> Player<'a> {
     }
 
     #[inline(always)]
-    pub fn repay_receive(&mut self) -> Result<()> {
+    fn repay_receive(&mut self) -> Result<()> {
         if std::mem::take(&mut self.owes_receive) {
             self.messages.post_receive(&mut self.flow.qp, &self.flow.route, 0)?;
         }

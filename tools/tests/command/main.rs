@@ -1,0 +1,7 @@
+//! The `bareverbs` command, run as a user runs it.
+
+mod bench;
+mod bench_failures;
+mod decode;
+mod doctor;
+mod support;
