@@ -19,7 +19,6 @@
 
 pub mod cm;
 pub mod engine;
-#[cfg(feature = "pci")]
 mod firmware;
 #[cfg(feature = "pci")]
 pub mod pci;

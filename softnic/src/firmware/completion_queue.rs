@@ -8,10 +8,10 @@ use bareverbs_mlx5::devx::layout::{command, cq, modify_cq};
 
 use super::capabilities::within;
 use super::memory::Placement;
-use super::{Job, Kind, Outcome, Registrar, require};
+use super::{Job, Kind, Outcome, require};
 use crate::engine::{CqConfig, Host};
 
-impl<H: Host + Registrar> Job<'_, H> {
+impl<H: Host> Job<'_, H> {
     pub(super) fn create_cq(&mut self, number: u32) -> Outcome {
         let command = self.command;
         let log_entries = command.get(cq::LOG_CQ_SIZE);

@@ -3,7 +3,7 @@
 use bareverbs_mlx5::devx::layout::{create_mkey, mkey};
 use bareverbs_mlx5::devx::{Field, Status};
 
-use super::{Job, Kind, Outcome, Refusal, Registrar, require};
+use super::{Job, Kind, Outcome, Refusal, require};
 use crate::engine::{Host, IndirectEntry, Key, Translation, right};
 
 const RIGHTS: [(Field, u8); 5] = [
@@ -22,7 +22,7 @@ mod mode {
     pub(super) const KEYS: u64 = 2;
 }
 
-impl<H: Host + Registrar> Job<'_, H> {
+impl<H: Host> Job<'_, H> {
     pub(super) fn create_key(&mut self, index: u32) -> Outcome {
         let command = self.command;
         require(

@@ -3,7 +3,7 @@
 use bareverbs_mlx5::devx::layout::{cq, qp, umem, wq};
 use bareverbs_mlx5::devx::{Field, Mailbox, Status};
 
-use super::{Job, Kind, Outcome, Refusal, Registrar, require};
+use super::{Job, Kind, Outcome, Refusal, require};
 use crate::engine::{Area, Host};
 
 /// Page sizes in commands count from the adapter's own page.
@@ -80,7 +80,7 @@ pub(crate) fn listed_pages(
     listed.slice(0, len).map(Umem::into_area).ok_or(short)
 }
 
-impl<H: Host + Registrar> Job<'_, H> {
+impl<H: Host> Job<'_, H> {
     pub(super) fn create_umem(&mut self, number: u32) -> Outcome {
         let command = self.command;
         let pages = command.get(umem::NUM_OF_MTT);

@@ -25,7 +25,7 @@ use self::memory::Umem;
 #[cfg(feature = "pci")]
 pub(crate) use self::memory::listed_pages;
 use self::objects::Objects;
-pub(crate) use self::objects::{Kind, Numbers, Registrar};
+pub(crate) use self::objects::{Kind, Registrar};
 pub(crate) use self::port::Identity;
 pub(crate) use self::refusal::{Outcome, Refusal, require};
 use crate::engine::{Engine, Host};
@@ -44,6 +44,7 @@ pub(crate) struct Firmware {
 struct Job<'a, H> {
     firmware: &'a mut Firmware,
     engine: &'a mut Engine<H>,
+    registrar: &'a mut dyn Registrar<H>,
     command: &'a Mailbox,
     reply: Mailbox,
     /// The objects that the command has named, which what it creates will depend on.
@@ -55,19 +56,31 @@ impl Firmware {
         Self { identity, objects: Objects::default(), umems: HashMap::new() }
     }
 
+    /// Whether another of the firmware's objects depends on this one.
+    pub(crate) fn is_used(&self, kind: Kind, number: u32) -> bool {
+        self.objects.is_used(kind, number)
+    }
+
     /// Runs a command, and returns its reply. One that is refused changes nothing.
-    pub(crate) fn execute<H: Host + Registrar>(
+    pub(crate) fn execute<H: Host>(
         &mut self,
         engine: &mut Engine<H>,
+        registrar: &mut dyn Registrar<H>,
         command: &Mailbox,
     ) -> Outcome<Mailbox> {
-        let mut job =
-            Job { firmware: self, engine, command, reply: command.blank_reply(), named: Vec::new() };
+        let mut job = Job {
+            firmware: self,
+            engine,
+            registrar,
+            command,
+            reply: command.blank_reply(),
+            named: Vec::new(),
+        };
         job.run().map(|()| job.reply)
     }
 }
 
-impl<H: Host + Registrar> Job<'_, H> {
+impl<H: Host> Job<'_, H> {
     fn run(&mut self) -> Outcome {
         let opcode = self.command.opcode();
         let is_whole = self.command.as_bytes().len() >= opcode.command_bytes();
@@ -108,8 +121,8 @@ impl<H: Host + Registrar> Job<'_, H> {
 
     /// Gives `build` a fresh number, and keeps the command as the object's context.
     fn create(&mut self, kind: Kind, build: impl FnOnce(&mut Self, u32) -> Outcome) -> Outcome {
-        let number = self.engine.host_mut().allocate(kind).ok_or(Refusal::EXHAUSTED)?;
-        build(self, number).inspect_err(|_| self.engine.host_mut().release(kind, number))?;
+        let number = self.registrar.allocate(self.engine, kind).ok_or(Refusal::EXHAUSTED)?;
+        build(self, number).inspect_err(|_| self.registrar.release(self.engine, kind, number))?;
         self.firmware.objects.add(kind, number, self.command, std::mem::take(&mut self.named));
         self.reply.set(reply::NUMBER, number);
         Ok(())
@@ -117,7 +130,7 @@ impl<H: Host + Registrar> Job<'_, H> {
 
     fn destroy(&mut self, kind: Kind) -> Outcome {
         let number = self.subject(kind)?;
-        let is_unused = !self.firmware.objects.is_used(kind, number);
+        let is_unused = !self.firmware.is_used(kind, number);
         require(is_unused, Status::BAD_RESOURCE_STATE, "another object still uses this one")?;
         match kind {
             Kind::Key => self.engine.destroy_key(number)?,
@@ -129,7 +142,7 @@ impl<H: Host + Registrar> Job<'_, H> {
             Kind::Domain | Kind::Uar | Kind::Eq => {}
         }
         self.firmware.objects.remove(kind, number);
-        self.engine.host_mut().release(kind, number);
+        self.registrar.release(self.engine, kind, number);
         Ok(())
     }
 
@@ -143,7 +156,7 @@ impl<H: Host + Registrar> Job<'_, H> {
     /// Checks a number in the command that refers to another object.
     fn name(&mut self, kind: Kind, number: u64) -> Outcome<u32> {
         let number = u32::try_from(number).map_err(|_| kind.missing())?;
-        if !self.engine.host().exists(kind, number) {
+        if self.firmware.objects.context(kind, number).is_none() && !self.registrar.lends(kind, number) {
             return Err(kind.missing());
         }
         let is_own = self.firmware.objects.is_open_to(kind, number, self.uid());

@@ -1,12 +1,12 @@
 //! Which objects exist, whose they are, and what depends on them.
 
-use std::collections::{HashMap, HashSet};
-use std::ops::Range;
+use std::collections::HashMap;
 
 use bareverbs_mlx5::devx::layout::command;
 use bareverbs_mlx5::devx::{Mailbox, Opcode, Status};
 
 use super::Refusal;
+use crate::engine::Engine;
 
 /// The user context of the kernel's own objects, which anyone may name and which may name anything.
 const KERNEL_UID: u16 = 0;
@@ -61,39 +61,11 @@ impl Kind {
 }
 
 /// The door hands out numbers, since it may make objects of the same kinds without the firmware.
-pub(crate) trait Registrar {
-    fn allocate(&mut self, kind: Kind) -> Option<u32>;
-    fn release(&mut self, kind: Kind, number: u32);
-    fn exists(&self, kind: Kind, number: u32) -> bool;
-}
-
-/// Hands out the numbers of a range in turn, so that a stale one stays invalid for long.
-pub(crate) struct Numbers {
-    range: Range<u32>,
-    next: u32,
-    taken: HashSet<u32>,
-}
-
-impl Numbers {
-    pub(crate) fn new(range: Range<u32>) -> Self {
-        Self { next: range.start, range, taken: HashSet::new() }
-    }
-
-    pub(crate) fn take(&mut self) -> Option<u32> {
-        let number =
-            (self.next..self.range.end).chain(self.range.start..self.next).find(|&n| self.taken.insert(n))?;
-        self.next = number + 1;
-        Some(number)
-    }
-
-    /// Returns whether the number was taken.
-    pub(crate) fn release(&mut self, number: u32) -> bool {
-        self.taken.remove(&number)
-    }
-
-    pub(crate) fn is_taken(&self, number: u32) -> bool {
-        self.taken.contains(&number)
-    }
+pub(crate) trait Registrar<H> {
+    fn allocate(&mut self, engine: &mut Engine<H>, kind: Kind) -> Option<u32>;
+    fn release(&mut self, engine: &mut Engine<H>, kind: Kind, number: u32);
+    /// Whether the door has made such an object itself, and a command may name it.
+    fn lends(&mut self, kind: Kind, number: u32) -> bool;
 }
 
 type Name = (Kind, u32);
@@ -139,18 +111,5 @@ impl Objects {
             .get(&(kind, number))
             .map_or(KERNEL_UID, |object| object.context.get(command::UID) as u16);
         owner == uid || [owner, uid].iter().any(|side| [KERNEL_UID, SHARED_UID].contains(side))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn numbers_are_reused_last_and_run_out() {
-        let mut numbers = Numbers::new(4..7);
-        assert_eq!([numbers.take(), numbers.take()], [Some(4), Some(5)]);
-        assert!(numbers.release(4) && !numbers.release(4));
-        assert_eq!([numbers.take(), numbers.take(), numbers.take()], [Some(6), Some(4), None]);
     }
 }

@@ -8,10 +8,10 @@ use bareverbs_uverbs::QpState;
 
 use super::capabilities::within;
 use super::memory::Placement;
-use super::{Job, Kind, Outcome, RESERVED_LKEY, Refusal, Registrar, require};
+use super::{Job, Kind, Outcome, RESERVED_LKEY, Refusal, require};
 use crate::engine::{Host, QpConfig, Receives, Transport};
 
-impl<H: Host + Registrar> Job<'_, H> {
+impl<H: Host> Job<'_, H> {
     pub(super) fn create_qp(&mut self, number: u32) -> Outcome {
         let (command, transport) = (self.command, self.transport()?);
         let is_privileged =

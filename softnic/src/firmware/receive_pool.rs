@@ -6,10 +6,10 @@ use bareverbs_mlx5::devx::layout::{modify_rmp, wq};
 
 use super::capabilities::within;
 use super::memory::Placement;
-use super::{Job, Kind, Outcome, Registrar, require};
+use super::{Job, Kind, Outcome, require};
 use crate::engine::{Host, SrqConfig};
 
-impl<H: Host + Registrar> Job<'_, H> {
+impl<H: Host> Job<'_, H> {
     pub(super) fn create_rmp(&mut self, number: u32) -> Outcome {
         let command = self.command;
         let (log_entries, log_stride) = (command.get(wq::LOG_WQ_SZ), command.get(wq::LOG_WQ_STRIDE));

@@ -5,13 +5,13 @@ use bareverbs_mlx5::devx::layout::dct;
 use bareverbs_uverbs::{Mtu, QpState};
 
 use super::transition::remote_rights;
-use super::{Job, Kind, Outcome, Registrar, require};
+use super::{Job, Kind, Outcome, require};
 use crate::engine::{Host, QpAttributes, QpConfig, Receives, Transport};
 
 /// `MLX5_DCTC_STATE_DRAINED`
 const DRAINED: u64 = 2;
 
-impl<H: Host + Registrar> Job<'_, H> {
+impl<H: Host> Job<'_, H> {
     pub(super) fn create_dct(&mut self, number: u32) -> Outcome {
         let command = self.command;
         let config = QpConfig {

@@ -9,7 +9,7 @@ use bareverbs_mlx5::devx::{Field, Mailbox, Opcode};
 use bareverbs_uverbs::{Gid, LinkLayer, Mtu, QpState};
 
 use super::capabilities::within;
-use super::{Job, Kind, Outcome, Registrar};
+use super::{Job, Kind, Outcome};
 use crate::engine::{Host, Path, QpAttributes, Refused, Violation, right};
 
 #[derive(Clone, Copy)]
@@ -79,7 +79,7 @@ pub(super) fn remote_rights(context: &Mailbox, [read, write, atomic]: [Field; 3]
     rights.iter().filter(|(field, _)| context.has(*field)).map(|(_, right)| right).sum()
 }
 
-impl<H: Host + Registrar> Job<'_, H> {
+impl<H: Host> Job<'_, H> {
     pub(super) fn modify_qp(&mut self, Transition { from, to, takes }: Transition) -> Outcome {
         let (command, number) = (self.command, self.subject(Kind::Qp)?);
         let (state, _) = self.engine.query_qp(number)?;

@@ -7,7 +7,7 @@ use super::ethernet::SendQueue;
 use super::event_queue::{Entry, EventQueue};
 use super::function::Adapter;
 use super::{Link, Record};
-use crate::firmware::{Kind, Outcome, Refusal, Registrar, require};
+use crate::firmware::{Kind, Outcome, Refusal, require};
 
 impl Adapter {
     /// Runs a command, logs it, and returns its reply.
@@ -26,15 +26,15 @@ impl Adapter {
         let mut created = None;
         match command.opcode() {
             Opcode::SET_ROCE_ADDRESS if self.link == Link::Roce => host.set_address(command)?,
-            Opcode::ALLOC_UAR => created = Some(host.allocate(Kind::Uar).ok_or(Refusal::EXHAUSTED)?),
-            Opcode::DEALLOC_UAR => self.release(Kind::Uar, named)?,
+            Opcode::ALLOC_UAR => created = Some(self.pools.take(Kind::Uar)?),
+            Opcode::DEALLOC_UAR => self.pools.give_back(Kind::Uar, named)?,
             Opcode::CREATE_EQ => {
                 let queue = EventQueue::new(command)?;
-                let number = *created.insert(host.allocate(Kind::Eq).ok_or(Refusal::EXHAUSTED)?);
+                let number = *created.insert(self.pools.take(Kind::Eq)?);
                 self.event_queues.insert(number, queue);
             }
             Opcode::DESTROY_EQ => {
-                self.release(Kind::Eq, named)?;
+                self.pools.give_back(Kind::Eq, named)?;
                 self.event_queues.remove(&named);
             }
             Opcode::CREATE_SQ => {
@@ -55,14 +55,9 @@ impl Adapter {
         Ok(command.blank_reply().with(reply::NUMBER, created.unwrap_or(0)))
     }
 
-    fn release(&mut self, kind: Kind, number: u32) -> Outcome {
-        let host = self.engine.host_mut();
-        host.exists(kind, number).then(|| host.release(kind, number)).ok_or(kind.missing())
-    }
-
     /// The firmware knows no event queues, so their part in a command is added here.
     fn pass_to_firmware(&mut self, command: &Mailbox, named: u32) -> Outcome<Mailbox> {
-        let reply = self.firmware.execute(&mut self.engine, command)?;
+        let reply = self.firmware.execute(&mut self.engine, &mut self.pools, command)?;
         match command.opcode() {
             Opcode::CREATE_CQ => {
                 self.event_queue_of.insert(reply.get(reply::NUMBER) as u32, command.get(cq::C_EQN) as u32);

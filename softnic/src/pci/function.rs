@@ -11,11 +11,12 @@ use super::command_queue::{Delivery, LOG_SLOT_BYTES, LOG_SLOTS, Slot};
 use super::ethernet::SendQueue;
 use super::event_queue::{Entry, EventQueue, Vectors};
 use super::memory::GuestMemory;
-use super::platform::{FIRST_UAR, Log, Platform};
+use super::numbers::{FIRST_UAR, Numbers, Pools};
+use super::platform::{Log, Platform};
 use super::stubs::Stubs;
 use super::{Link, Summary};
 use crate::engine::{Engine, Event, Host, Pending, Violation};
-use crate::firmware::{Firmware, Numbers};
+use crate::firmware::Firmware;
 
 /// Offsets in the BAR's first two pages.
 mod register {
@@ -52,6 +53,7 @@ pub(super) struct Adapter {
     pub(super) link: Link,
     pub(super) engine: Engine<Platform>,
     pub(super) firmware: Firmware,
+    pub(super) pools: Pools,
     pub(super) stubs: Stubs,
     pub(super) event_queues: BTreeMap<u32, EventQueue>,
     /// The event queue of each completion queue.
@@ -68,6 +70,7 @@ impl Adapter {
             link,
             engine: Engine::new(Platform::new(link))?,
             firmware: Firmware::new(link.identity()),
+            pools: Pools::default(),
             stubs: Stubs::default(),
             event_queues: BTreeMap::new(),
             event_queue_of: HashMap::new(),

@@ -16,6 +16,7 @@ mod ethernet;
 mod event_queue;
 mod function;
 mod memory;
+mod numbers;
 mod platform;
 mod record;
 mod server;

@@ -1,26 +1,21 @@
 //! The machine around the engine, as a PCI function sees it.
 
-use std::collections::HashMap;
 use std::ptr::NonNull;
 use std::time::Instant;
 
 use bareverbs_mlx5::cqe::Cqe;
 use bareverbs_mlx5::devx::layout::roce_address;
 use bareverbs_mlx5::devx::{Mailbox, Status};
-use bareverbs_mlx5::uar::UAR_BYTES;
 use bareverbs_mlx5::wqe::Wqe;
 use bareverbs_uverbs::{Gid, GidKind, LinkLayer};
 
-use super::config::BAR_BYTES;
 use super::memory::GuestMemory;
 use super::{Link, Record, Summary};
 use crate::engine::{Event, Host, PortAddress, Violation};
-use crate::firmware::{GID_TABLE_LEN, Identity, Kind, Numbers, Outcome, Refusal, Registrar};
+use crate::firmware::{GID_TABLE_LEN, Identity, Outcome, Refusal};
 
 pub(super) type Log = Box<dyn FnMut(&Record<'_>) + Send>;
 
-/// The pages of the BAR before this one hold the firmware's registers and the MSI-X table.
-pub(super) const FIRST_UAR: u32 = 4;
 const GUID: u64 = 0x0200_00ff_fe00_0001;
 const LID: u16 = 1;
 const LINK_LOCAL_PREFIX: u128 = 0xfe80 << 112;
@@ -43,7 +38,6 @@ pub(super) struct Platform {
     /// What the engine has raised, and no event queue has been given yet.
     pub(super) events: Vec<Event>,
     addresses: [Option<PortAddress>; GID_TABLE_LEN as usize],
-    numbers: HashMap<Kind, Numbers>,
     powered_on: Instant,
 }
 
@@ -61,8 +55,8 @@ impl Platform {
             let gid = Gid::new((LINK_LOCAL_PREFIX | u128::from(GUID)).to_be_bytes());
             addresses[0] = Some(PortAddress { gid, kind: GidKind::InfiniBand, lid: LID });
         }
-        let (outside, events, numbers) = Default::default();
-        Self { outside, events, addresses, numbers, powered_on: Instant::now() }
+        let (outside, events) = Default::default();
+        Self { outside, events, addresses, powered_on: Instant::now() }
     }
 
     /// `SET_ROCE_ADDRESS`. An address of zeros empties the slot.
@@ -118,32 +112,5 @@ unsafe impl Host for Platform {
 
     fn cqe(&mut self, cq: u32, cqe: &Cqe) {
         self.record(Record::Cqe { cq, cqe });
-    }
-}
-
-fn pool(kind: Kind) -> Kind {
-    if kind == Kind::Dct { Kind::Qp } else { kind }
-}
-
-impl Registrar for Platform {
-    fn allocate(&mut self, kind: Kind) -> Option<u32> {
-        let range = match kind {
-            Kind::Uar => FIRST_UAR..(BAR_BYTES / UAR_BYTES as u64) as u32,
-            Kind::Eq => 1..1 << 8,
-            // Below lie the end of a receive list and the reserved local key.
-            Kind::Key => 0x10..1 << 20,
-            Kind::Umem => 1..1 << 20,
-            Kind::Domain | Kind::Cq | Kind::Srq => 1..1 << 16,
-            Kind::Qp | Kind::Dct => 0x100..1 << 18,
-        };
-        self.numbers.entry(pool(kind)).or_insert_with(|| Numbers::new(range)).take()
-    }
-
-    fn release(&mut self, kind: Kind, number: u32) {
-        self.numbers.entry(pool(kind)).and_modify(|numbers| _ = numbers.release(number));
-    }
-
-    fn exists(&self, kind: Kind, number: u32) -> bool {
-        self.numbers.get(&pool(kind)).is_some_and(|numbers| numbers.is_taken(number))
     }
 }

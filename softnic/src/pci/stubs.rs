@@ -8,7 +8,8 @@ use bareverbs_mlx5::devx::layout::{command, reply};
 use bareverbs_mlx5::devx::{Field, Mailbox, Opcode, Status};
 
 use super::Link;
-use crate::firmware::{Numbers, Outcome, Refusal, require};
+use super::numbers::Numbers;
+use crate::firmware::{Outcome, Refusal, require};
 
 /// Commands that succeed with a reply of zeros: no pages wanted, and every counter 0.
 #[rustfmt::skip]

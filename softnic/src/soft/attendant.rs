@@ -34,7 +34,7 @@ struct QueueAttendant {
 impl Context {
     pub(super) fn attendant(&self, handle: u32) -> Option<Arc<dyn Attendant>> {
         let (uar, qp_number) = match self.get(handle)? {
-            Object::Cq { uar, .. } => (uar, None),
+            Object::Cq { uar, .. } | Object::Uar(uar) => (uar, None),
             Object::Qp(qp) => (&qp.uar, Some(qp.number)),
             _ => return None,
         };

@@ -1,6 +1,7 @@
 //! Creating completion queues.
 
 use std::io;
+use std::time::Duration;
 
 use bareverbs_mlx5::abi::{self as mlx5, cq_flag};
 use bareverbs_uverbs::Call;
@@ -57,15 +58,16 @@ impl Context {
         call.created(create_cq::HANDLE, self.add(Object::Cq { number, uar }, &[]))
     }
 
-    /// Checks the request as the driver does. A wake-up costs no interrupt here, so none is held back.
     pub(super) fn moderate_cq(&self, call: &Call<'_>) -> io::Result<()> {
         let request: ExModifyCq = core_request(call)?;
-        self.cq(request.cq_handle)?;
+        let number = self.cq(request.cq_handle)?;
         require(
             request.attr_mask == cq_mask::MODERATE
                 && request.reserved == 0
                 && request.attr.cq_period <= 0xfff,
-        )
+        )?;
+        let period = Duration::from_micros(request.attr.cq_period.into());
+        Ok(self.node.enter().moderate_cq(number, request.attr.cq_count, period)?)
     }
 
     /// The engine's number for a completion queue.

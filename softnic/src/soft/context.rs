@@ -5,6 +5,7 @@ use std::io;
 use std::sync::{Arc, Weak};
 
 use bareverbs_mlx5::abi as mlx5;
+use bareverbs_mlx5::devx::abi as devx;
 use bareverbs_uverbs::abi::ioctl::{destroy, invoke_write, method, object};
 use bareverbs_uverbs::abi::verbs::write_command;
 use bareverbs_uverbs::{Call, Mapping};
@@ -16,6 +17,7 @@ use super::queue_pair::QueuePair;
 use super::uar::Uar;
 use super::{Settings, errno};
 use crate::engine::{Faults, Refused};
+use crate::firmware::{Firmware, Kind};
 
 /// An object, with the engine's number for it.
 pub(super) enum Object {
@@ -30,12 +32,14 @@ pub(super) enum Object {
     Address,
     Srq(u32),
     DcTarget(u32),
-    Uar(#[expect(dead_code, reason = "it keeps the id in use")] Arc<Uar>),
+    Uar(Arc<Uar>),
     Cq {
         number: u32,
         uar: Arc<Uar>,
     },
     Qp(Box<QueuePair>),
+    /// Made by a firmware command.
+    Firmware(Kind, u32),
 }
 
 impl Object {
@@ -50,6 +54,8 @@ impl Object {
             Self::Uar(_) => mlx5::UAR_ALLOC.object,
             Self::Cq { .. } => object::CQ,
             Self::Qp(_) | Self::DcTarget(_) => object::QP,
+            Self::Firmware(Kind::Umem, _) => devx::UMEM_REGISTER.object,
+            Self::Firmware(..) => devx::OBJECT_CREATE.object,
         }
     }
 }
@@ -68,6 +74,8 @@ pub(super) struct Context {
     pub(super) objects: BTreeMap<u32, Entry>,
     next_handle: u32,
     pub(super) has_user_context: bool,
+    /// Present if the user context has asked for DEVX.
+    pub(super) firmware: Option<Firmware>,
     pub(super) async_events: Option<Arc<AsyncEvents>>,
     pub(super) channels: Channels,
     pub(super) uars: BTreeMap<u32, Weak<Uar>>,
@@ -82,6 +90,7 @@ impl Context {
             objects: BTreeMap::new(),
             next_handle: 0,
             has_user_context: false,
+            firmware: None,
             async_events: None,
             channels: Channels::default(),
             uars: BTreeMap::new(),
@@ -109,7 +118,15 @@ impl Context {
             | method::SRQ_DESTROY
             | method::CQ_DESTROY
             | method::QP_DESTROY
+            | devx::OBJECT_DESTROY
+            | devx::UMEM_DEREGISTER
             | mlx5::UAR_DESTROY => self.answer_destroy(call),
+            devx::OTHER
+            | devx::QUERY_EQN
+            | devx::OBJECT_CREATE
+            | devx::OBJECT_MODIFY
+            | devx::OBJECT_QUERY
+            | devx::UMEM_REGISTER => self.answer_devx(call),
             _ => errno(libc::EPROTONOSUPPORT),
         }
     }
@@ -152,7 +169,7 @@ impl Context {
     pub(super) fn qp_numbers(&self) -> impl Iterator<Item = u32> {
         self.objects.values().filter_map(|entry| match &entry.object {
             Object::Qp(qp) => Some(qp.number),
-            Object::DcTarget(number) => Some(*number),
+            Object::DcTarget(number) | Object::Firmware(Kind::Qp | Kind::Dct, number) => Some(*number),
             _ => None,
         })
     }
@@ -162,7 +179,9 @@ impl Context {
         match self.objects.get(&handle) {
             None => errno(libc::ENOENT),
             Some(entry) if entry.object.kind() != call.method().object => errno(libc::EINVAL),
-            Some(entry) if entry.children > 0 => errno(libc::EBUSY),
+            Some(entry) if entry.children > 0 || self.is_used_by_firmware(&entry.object) => {
+                errno(libc::EBUSY)
+            }
             Some(_) => self.destroy(handle),
         }
     }
@@ -176,6 +195,10 @@ impl Context {
         }
         let mut engine = self.node.enter();
         match object {
+            Object::Firmware(kind, number) => {
+                drop(engine);
+                self.destroy_firmware_object(kind, number)?;
+            }
             Object::Address | Object::Domain(_) | Object::Uar(_) => {}
             Object::Region(index) | Object::Window(index) | Object::DmaBuf { index, .. } => {
                 engine.destroy_key(index)?

@@ -49,6 +49,11 @@ pub(super) struct Listener {
 }
 
 impl Listener {
+    /// For an object whose events go nowhere.
+    pub(super) fn deaf() -> Self {
+        Self { events: None, user_handle: 0, told: Cell::new(0) }
+    }
+
     pub(super) fn tell(&self, event_type: u32) {
         if let Some(events) = &self.events {
             self.told.update(|told| told | 1 << event_type);

@@ -4,6 +4,7 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use bareverbs_mlx5::abi::{self as mlx5, library_capability};
+use bareverbs_mlx5::devx;
 use bareverbs_uverbs::abi::ioctl::{driver, get_context, invoke_write, query_gid_table, query_port};
 use bareverbs_uverbs::abi::verbs::{self as abi, port_flag};
 use bareverbs_uverbs::{Call, GidKind, LinkLayer, Mtu, PortState};
@@ -12,7 +13,9 @@ use zerocopy::IntoBytes;
 use super::context::Context;
 use super::{errno, require};
 use crate::engine::MAX_MESSAGE_BYTES;
+use crate::firmware::{Firmware, Identity};
 
+const GUID: u64 = 0x0200_00ff_fe00_0001;
 const LINK_LOCAL: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1);
 
 /// Laid out as a card's table is, with link-local entries first, so that a program that assumes index 0 finds
@@ -39,7 +42,7 @@ impl Context {
     pub(super) fn get_context(&mut self, call: &mut Call<'_>) -> io::Result<()> {
         let request: mlx5::AllocContext = call.input(driver::UHW_IN)?;
         require(!self.has_user_context && request.num_low_latency_bfregs < request.total_num_bfregs)?;
-        let is_plain = request.flags | request.comp_mask | request.reserved2 == 0;
+        let is_plain = request.flags & !devx::abi::CONTEXT_FLAG | request.comp_mask | request.reserved2 == 0;
         if !is_plain
             || request.max_cqe_version == 0
             || request.lib_caps & library_capability::DYNAMIC_UAR == 0
@@ -65,13 +68,15 @@ impl Context {
         call.output(driver::UHW_OUT, &terms)?;
         call.output(get_context::NUM_COMP_VECTORS, &1u32)?;
         self.has_user_context = true;
+        self.firmware =
+            (request.flags != 0).then(|| Firmware::new(Identity { link: LinkLayer::Ethernet, guid: GUID }));
         Ok(())
     }
 
     pub(super) fn query_device(&self, call: &mut Call<'_>) -> io::Result<()> {
         let base = abi::DeviceAttributes {
             fw_ver: 16 << 32 | 35 << 16 | 1000,
-            node_guid: 0x0200_00ff_fe00_0001_u64.to_be(),
+            node_guid: GUID.to_be(),
             max_mr_size: u64::MAX,
             page_size_cap: !0xfff,
             vendor_id: 0x02c9,

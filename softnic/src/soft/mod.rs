@@ -4,6 +4,7 @@ mod attendant;
 mod completion_queue;
 mod context;
 mod dc_target;
+mod devx;
 mod events;
 mod fabric;
 mod host;

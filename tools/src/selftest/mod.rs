@@ -6,6 +6,7 @@
 mod async_events;
 mod cm;
 mod cq;
+mod devx;
 mod framework;
 mod rc;
 mod support;
@@ -31,6 +32,7 @@ const AREAS: &[(&str, &[Case])] = &[
     ("cq", cq::notification::CASES),
     ("async", async_events::CASES),
     ("cm", cm::CASES),
+    ("devx", devx::CASES),
 ];
 
 #[derive(clap::Args)]
