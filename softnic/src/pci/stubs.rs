@@ -15,6 +15,7 @@ use crate::firmware::{Outcome, Refusal, require};
 #[rustfmt::skip]
 const ACKNOWLEDGED: &[Opcode] = &[
     Opcode::ENABLE_HCA, Opcode::DISABLE_HCA, Opcode::INIT_HCA, Opcode::TEARDOWN_HCA, Opcode::QUERY_PAGES,
+    Opcode::MANAGE_PAGES,
     Opcode::SET_HCA_CAP, Opcode::SET_ISSI, Opcode::MODIFY_VPORT_STATE, Opcode::MODIFY_NIC_VPORT_CONTEXT,
     Opcode::MODIFY_HCA_VPORT_CONTEXT, Opcode::QUERY_VPORT_COUNTER, Opcode::QUERY_Q_COUNTER, Opcode::MODIFY_TIR,
     Opcode::MODIFY_TIS, Opcode::MODIFY_SQ, Opcode::MODIFY_RQ, Opcode::MODIFY_RQT, Opcode::SET_FLOW_TABLE_ROOT,
