@@ -92,7 +92,7 @@ fn receive(device: &Device) -> Outcome {
     let (message, mut arrived) = (pattern(1, 300), vec![0; 300]);
     queues.post_receive(100, 500);
     peer.qp.post(Request::send(filled(device, &message)?).id(1))?;
-    peer.cq.success(1, Operation::Send)?;
+    drop(peer.cq.success(1, Operation::Send)?);
     let entry = queues.complete()?;
     let found = (entry.opcode(), entry.qp_number(), entry.len.get());
     equal("the receive's CQE", found, (cqe::Opcode::Received.code(), queues.qp.number(), 300))?;
