@@ -4,16 +4,22 @@
 //! |---|---|
 //! | 4 | `BVRB` |
 //! | 1 | the version, 1 |
-//! | 1 | the kind: 1 endpoint, 2 remote buffer, 3 destination |
+//! | 1 | the kind: 1 endpoint, 2 remote buffer, 3 destination, 4 sync event |
 //! | 2 | the body's length, big-endian |
 //! | any | the body |
 //! | 4 | the CRC-32 of everything before it, big-endian |
 
+mod file;
+
 use std::fmt::{Display, Write as _};
 use std::io::{Read, Write};
+use std::path::Path;
+use std::time::Duration;
 
 use zerocopy::big_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub use file::DescriptorFile;
 
 use crate::{Error, ErrorKind, Result};
 
@@ -38,7 +44,10 @@ pub(crate) mod sealed {
 
     bareverbs_uverbs::coded_enums! {
         /// What a descriptor describes.
-        Kind { Endpoint = 1 "an endpoint", RemoteBuffer = 2 "a remote buffer", Destination = 3 "a destination" }
+        Kind {
+            Endpoint = 1 "an endpoint", RemoteBuffer = 2 "a remote buffer", Destination = 3 "a destination",
+            SyncEvent = 4 "a sync event",
+        }
     }
 
     pub trait Described: Sized {
@@ -97,7 +106,7 @@ pub trait Descriptor: sealed::Described {
         })
     }
 
-    /// Reads the text form. Case, white space, line ends and a byte-order mark do not matter.
+    /// Reads the text form. Case, white space, line ends, a byte-order mark and quotes around it do not matter.
     fn from_text(text: &str) -> Result<Self> {
         if text.len() > MAX_TEXT_BYTES {
             return Err(refuse(format_args!(
@@ -105,8 +114,16 @@ pub trait Descriptor: sealed::Described {
                 text.len()
             )));
         }
-        let invisible = |c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}');
+        let invisible = |c: char| {
+            c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}'..='\u{200f}' | '\u{ad}' | '\u{1a}')
+        };
         let text = text.replace(invisible, "").to_ascii_lowercase();
+        let text = text.trim_matches(['"', '\'', '`', '“', '”', '‘', '’']);
+        if text.is_empty() {
+            return Err(refuse("is empty"));
+        } else if text.matches(TEXT_PREFIX).count() > 1 {
+            return Err(Error::new(ErrorKind::InvalidData, "the text holds more than one descriptor"));
+        }
         let hex = text
             .strip_prefix(TEXT_PREFIX)
             .ok_or_else(|| refuse(format_args!("does not begin with `{TEXT_PREFIX}`")))?;
@@ -118,6 +135,22 @@ pub trait Descriptor: sealed::Described {
             return Err(refuse("is truncated: it ends in half a byte"));
         };
         Self::from_bytes(&pairs.iter().map(|[high, low]| (high << 4 | low) as u8).collect::<Vec<_>>())
+    }
+
+    /// Creates a file with the text form, which only this user can read. It appears whole or not at all, never
+    /// replaces anything, and is removed when the result is dropped.
+    fn save(&self, path: impl AsRef<Path>) -> Result<DescriptorFile> {
+        DescriptorFile::create(path.as_ref(), &self.to_text())
+    }
+
+    /// Reads a file that holds either form.
+    fn load(path: impl AsRef<Path>) -> Result<Self> {
+        file::load(path.as_ref())
+    }
+
+    /// As [`load`](Self::load), but waits at most `timeout` for the file to appear and to be complete.
+    fn wait_for_file(path: impl AsRef<Path>, timeout: Duration) -> Result<Self> {
+        file::wait_for(path.as_ref(), timeout)
     }
 
     /// Writes the binary form to a stream.

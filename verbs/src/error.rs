@@ -49,6 +49,7 @@ pub enum ErrorKind {
 /// What happened, to which object, and what to check.
 pub struct Error(Box<Details>);
 
+#[derive(Clone)]
 struct Details {
     kind: ErrorKind,
     errno: Option<i32>,
@@ -77,6 +78,11 @@ impl Error {
     /// zeros.
     pub fn rejection(&self) -> Option<&[u8]> {
         self.0.rejection.as_deref()
+    }
+
+    /// A copy, for an error that several callers must each be given.
+    pub(crate) fn duplicate(&self) -> Self {
+        Self(self.0.clone())
     }
 
     pub(crate) fn rejected(data: &[u8]) -> Self {

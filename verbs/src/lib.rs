@@ -24,6 +24,8 @@
 //! # Ok::<(), bareverbs::Error>(())
 //! ```
 //!
+//! [`cm`] connects by address, [`task`] drives many connections from one thread, and [`future`] makes that async.
+//!
 //! # Safety model
 //!
 //! Safe code cannot free or touch memory that the device may still use. Posting moves a buffer into the
@@ -38,11 +40,14 @@ mod completion;
 mod descriptor;
 mod device;
 mod error;
+pub mod future;
 mod memory;
 mod options;
 mod provider;
 mod queue_pair;
 mod shared_receive_queue;
+mod sync_event;
+pub mod task;
 mod work;
 
 /// The provider underneath, for [raw access](QueuePair::raw) and for the formats of WQEs and CQEs.
@@ -52,7 +57,7 @@ pub use bareverbs_mlx5::Transport;
 pub use bareverbs_uverbs as uverbs;
 pub use bareverbs_uverbs::{Gid, GidEntry, GidKind, LinkLayer, Mtu, PortState, QpState};
 pub use completion::{Clock, Completion, CompletionQueue, CqHandle, CqOptions, Operation, Status, Timestamp};
-pub use descriptor::Descriptor;
+pub use descriptor::{Descriptor, DescriptorFile};
 pub use device::{Counters, Device, DeviceInfo, Event, EventKind, Limits, Port, devices};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{
@@ -64,6 +69,7 @@ pub use queue_pair::{
     Destination, Endpoint, QpAttributes, QpOptions, QueuePair, SendMark,
 };
 pub use shared_receive_queue::{SharedReceiveQueue, SrqHandle, SrqOptions};
+pub use sync_event::{RemoteEvent, SyncEvent};
 pub use work::{Gather, PostError, RawSegment, Refusal, Request, Sink, Source};
 
 /// Locks a mutex whose contents stay valid if a holder panics.

@@ -3,14 +3,17 @@
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
 
 use bareverbs_mlx5::WqeCounter;
 use bareverbs_uverbs::{Process, SrqRequest};
 
 use crate::options::options;
 use crate::provider::{SrqObject, SrqRing};
-use crate::work::{Record, SendLimits, SharedSlots};
-use crate::{CqHandle, Device, Error, Operation, PostError, Refusal, Result, Sink};
+use crate::work::{Owner, Record, SendLimits, SharedSlots, Tracker};
+use crate::{
+    Completion, CqHandle, Device, Error, Operation, PostError, Refusal, Result, Sink, Status, Transport,
+};
 
 options! {
     /// What a [`SharedReceiveQueue`] is created with.
@@ -134,6 +137,23 @@ impl SharedReceiveQueue {
     pub fn set_limit(&self, limit: u32) -> Result<()> {
         Error::check_limit("the shared receive queue's limit", limit, self.depth)?;
         self.handle.0.object.set_limit(limit).map_err(|error| error.context(self.handle.0.device.name()))
+    }
+
+    /// Ends the queue, and returns the receives that no message has used, as [flushed](Status::Flushed).
+    ///
+    /// It fails while a handle or a queue pair of it lives, or a completion of one has yet to be polled.
+    pub fn close(self) -> Result<Vec<Completion>, Box<Self>> {
+        let Shared { cq, device, .. } = &*self.handle.0;
+        // Reserving frees the queue pairs that the poller has passed.
+        let has_reaped = self.process.is_current() && cq.reserve(0).is_ok();
+        if !has_reaped || Arc::strong_count(&self.handle.0) > 1 || Arc::strong_count(&self.slots) > 2 {
+            return Err(Box::new(self));
+        }
+        fence(Ordering::Acquire);
+        let (tracker, _) = Tracker::new(0, &Owner::new(device, 0, 0, Transport::Rc, None), None);
+        // SAFETY: only this queue and its handle hold the slots, so no poller and no queue pair reaches them.
+        let records = (0..=u16::MAX).filter_map(|index| unsafe { self.slots.take(index) });
+        Ok(records.map(|record| Completion::failed(record, &tracker, Status::Flushed, 0)).collect())
     }
 
     #[inline(always)]

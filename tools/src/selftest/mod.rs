@@ -7,7 +7,9 @@ mod async_events;
 mod cm;
 mod cq;
 mod devx;
+mod event;
 mod framework;
+mod oob;
 mod rc;
 mod support;
 
@@ -33,6 +35,8 @@ const AREAS: &[(&str, &[Case])] = &[
     ("async", async_events::CASES),
     ("cm", cm::CASES),
     ("devx", devx::CASES),
+    ("oob", oob::CASES),
+    ("event", event::CASES),
 ];
 
 #[derive(clap::Args)]

@@ -9,7 +9,7 @@ use super::{CmOptions, failure};
 use crate::{Device, Error, ErrorKind, GidKind, Port, Result, devices};
 
 /// Looks a name up, and returns its addresses with IPv4 first. There is at least one.
-pub(super) fn look_up(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
+pub(crate) fn look_up(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
     let found = address.to_socket_addrs().map_err(|cause| match cause.kind() {
         std::io::ErrorKind::InvalidInput => Error::invalid(cause)
             .advice("write HOST:PORT, or [ADDRESS]:PORT for IPv6 or a GID, with a port of at most 65535"),

@@ -64,7 +64,7 @@ impl AsFd for Listener {
 /// A [`QueuePair`] that is connected by address. Dropping it disconnects.
 ///
 /// It has a descriptor of its own, which is readable when the peer has left. For many connections, use a
-/// [`Channel`].
+/// [`Channel`] or an [`Engine`](crate::task::Engine).
 #[derive(Debug)]
 pub struct Connection {
     // The queue pair stops before the peer is told.

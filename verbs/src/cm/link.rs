@@ -124,7 +124,8 @@ impl fmt::Debug for Link {
 pub struct Incoming {
     id: Id,
     device: Device,
-    options: Box<CmOptions>,
+    /// The listener's address and options.
+    listener: Box<(SocketAddr, CmOptions)>,
     local: SocketAddr,
     peer: SocketAddr,
     data: Vec<u8>,
@@ -150,7 +151,7 @@ impl Incoming {
         Ok(Some(Self {
             id,
             device: device.clone(),
-            options: Box::new(listener.options.clone()),
+            listener: Box::new((listener.local, listener.options.clone())),
             local: address::reported(&found.src_addr),
             peer: address::reported(&found.dst_addr),
             data: request.conn_param().data().get(header..).unwrap_or_default().to_vec(),
@@ -158,7 +159,7 @@ impl Incoming {
     }
 
     pub(super) fn into_entry(self, tag: u64) -> (Id, Entry) {
-        let mut entry = Entry::new(Phase::Accepted, tag, &self.options);
+        let mut entry = Entry::new(Phase::Accepted, tag, &self.listener.1);
         (entry.local, entry.peer, entry.peer_data) = (self.local, self.peer, self.data);
         (self.id, entry)
     }
@@ -166,6 +167,11 @@ impl Incoming {
     /// The listener's device.
     pub fn device(&self) -> &Device {
         &self.device
+    }
+
+    /// The address and port of the listener that it came to.
+    pub fn listener_addr(&self) -> SocketAddr {
+        self.listener.0
     }
 
     /// The address and port that the client asked for.

@@ -45,6 +45,7 @@ use std::time::Duration;
 
 use bareverbs_uverbs::cm::abi;
 
+pub(crate) use address::look_up;
 pub use blocking::{Connection, Listener};
 pub use channel::Channel;
 pub use link::{Incoming, Link};

@@ -8,6 +8,7 @@ mod shared_slots;
 mod tracker;
 
 pub(crate) use payload::SendLimits;
+pub(crate) use payload::sealed::Payload;
 pub use payload::{Gather, RawSegment, Sink, Source};
 pub use refusal::{PostError, Refusal};
 pub(crate) use registry::{Lease, Owner, Registry, Table};

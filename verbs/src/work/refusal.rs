@@ -97,6 +97,15 @@ pub enum Refusal {
         /// Its state.
         state: QpState,
     },
+    /// The [engine](crate::task::Engine) has no such connection any more.
+    #[error("the connection is closed")]
+    Closed,
+    /// A DC target takes no tasks, and a DC initiator no receives.
+    #[error("a DC connection has tasks only at its initiator, and only shared receives at its target")]
+    WrongEnd,
+    /// The [engine](crate::task::Engine) has no shared receive queue.
+    #[error("the engine has no shared receives; set `EngineOptions::shared_receives`")]
+    NoSharedReceives,
     /// The caller is a forked child of the process that made the queue pair.
     #[error("the queue pair was created before this process forked")]
     Forked,
@@ -166,6 +175,7 @@ impl From<Refusal> for Error {
         let kind = match refusal {
             Refusal::Full { .. } => ErrorKind::Exhausted,
             Refusal::NoAtomics | Refusal::NotOnTransport { .. } => ErrorKind::Unsupported,
+            Refusal::Closed => ErrorKind::Disconnected,
             _ => ErrorKind::InvalidInput,
         };
         Self::new(kind, refusal).context("cannot post")

@@ -6,7 +6,7 @@ use bareverbs_uverbs::cm::{Id, abi};
 use super::FOR_EVER;
 use crate::cm::CmOptions;
 use crate::queue_pair::{MAX_24_BITS, timers};
-use crate::{Endpoint, Error, Gid, LinkLayer, Mtu, QpState, QueuePair, Result, lock};
+use crate::{Endpoint, Error, Gid, LinkLayer, Mtu, QpState, QueuePair, Result, Transport, lock};
 
 impl QueuePair {
     /// The [tag](crate::QpOptions::tag) that its completions and events carry.
@@ -16,6 +16,9 @@ impl QueuePair {
 
     /// What this side tells the other, or why it cannot be connected.
     pub(crate) fn offer(&self, data: &[u8], options: &CmOptions) -> Result<abi::ConnParam> {
+        if self.transport() != Transport::Rc {
+            return Err(self.named(Error::invalid("only RC queue pairs connect by address")));
+        }
         if self.state > QpState::Init {
             let problem = format!("it is in state {}; reset it first", self.state);
             return Err(self.named(Error::invalid(problem)));
@@ -26,6 +29,7 @@ impl QueuePair {
             private_data_len: data.len() as u8,
             responder_resources: self.local.responder_depth,
             initiator_depth: self.device.limits().read_depth,
+            srq: self.receives.tracker().shared.is_some().into(),
             flow_control: 1,
             retry_count: options.retries,
             rnr_retry_count: options.rnr_retries.unwrap_or(FOR_EVER),

@@ -1,0 +1,12 @@
+//! Connections, descriptors, tasks, futures and the examples, on `soft0`. What must hold on every device is in
+//! `bareverbs selftest`.
+
+#![cfg(feature = "soft")]
+
+mod addresses;
+mod descriptors;
+mod examples;
+mod futures;
+mod scale;
+mod support;
+mod tasks;
