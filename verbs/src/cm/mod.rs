@@ -4,7 +4,8 @@
 //! block, like their namesakes in `std::net`. A [`Channel`] never does, and drives any number of listeners and
 //! connections from one descriptor.
 //!
-//! ```no_run
+//! ```
+//! # #[cfg(feature = "soft")] {
 //! use std::time::Duration;
 //! use bareverbs::{Device, Request, cm::Listener};
 //!
@@ -22,6 +23,7 @@
 //! connection.post_receive(0, buffer)?;
 //! assert_eq!(cq.wait(patience)?.into_result()?.received_len(), 5);
 //! client.join().unwrap()?;
+//! # }
 //! # Ok::<(), bareverbs::Error>(())
 //! ```
 //!

@@ -40,7 +40,7 @@ async fn send_messages(client: &Connection, sender: u8) -> Result<()> {
     for number in 0..50 {
         let id = u32::from_be_bytes([sender, 0, 0, number]);
         let task = client.run(Request::send_with_immediate((), id).id(id.into())).await?.into_result()?;
-        assert_eq!(task.id(), id.into());
+        assert_eq!(task.id(), u64::from(id));
     }
     Ok(())
 }
