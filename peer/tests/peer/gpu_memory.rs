@@ -46,7 +46,7 @@ unsafe impl DeviceFile for Kernel {
             return call.created(reg_dmabuf_mr::HANDLE, 1000);
         }
         if call.method() == method::INVOKE_WRITE
-            && call.constant(invoke_write::WRITE_CMD)? == write_command::REG_MR.into()
+            && call.constant(invoke_write::WRITE_CMD)? == u64::from(write_command::REG_MR)
         {
             if !self.has_peer_memory {
                 return Err(io::Error::from_raw_os_error(libc::EFAULT));

@@ -67,7 +67,7 @@ impl<'s> Model<'s> {
         let counts = (covered.len() as u32, covered.filter(|request| request.is_signalled).count() as u32);
         assert_eq!((commit.requests(), commit.completions()), counts);
         if commit.requests() > 0 {
-            assert_eq!(numbers(&commit.ops()[0]).3, u32::from(self.next_block).to_be().into());
+            assert_eq!(numbers(&commit.ops()[0]).3, u64::from(u32::from(self.next_block).to_be()));
             assert_eq!(numbers(&commit.ops()[2]).2, (self.doorbells + self.commits.len()) % 2 * 256);
             self.commits.push_back(commit);
         }
@@ -84,7 +84,7 @@ impl<'s> Model<'s> {
             run(list);
             let end = self.requests.get(self.started).map_or(self.next_block, |request| request.start);
             let last = self.rig.wqe(self.requests[self.started - 1].start);
-            assert_eq!(self.rig.record(), end.into());
+            assert_eq!(self.rig.record(), u32::from(end));
             assert_eq!(self.rig.read(REGISTER, self.doorbells % 2 * 256, 8), last[..8]);
             self.doorbells += 1;
         }
