@@ -17,6 +17,7 @@ pub static TESTS: &[&Test] = &[
     &verbs::READ_BW,
     &verbs::ATOMIC_LAT,
     &verbs::ATOMIC_BW,
+    &super::peer::PEER_LAT,
 ];
 
 /// The options that `Local::qp_options` and `Plan::connect_options` apply.

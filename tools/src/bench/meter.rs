@@ -95,6 +95,8 @@ pub struct Measurement {
     pub cpu: Duration,
     /// In nanoseconds, for a test of latency.
     pub latency: Option<Histogram<u64>>,
+    /// Another way to do the same, timed in the same run: its name, and its latency.
+    pub baseline: Option<(&'static str, Histogram<u64>)>,
     /// What was in effect, with units in the keys.
     pub settings: Map<String, Value>,
 }
@@ -113,6 +115,9 @@ impl Measurement {
         self.elapsed = self.elapsed.max(other.elapsed);
         self.cpu += other.cpu;
         if let (Some(ours), Some(theirs)) = (&mut self.latency, &other.latency) {
+            ours.add(theirs)?;
+        }
+        if let (Some((_, ours)), Some((_, theirs))) = (&mut self.baseline, &other.baseline) {
             ours.add(theirs)?;
         }
         Ok(self)

@@ -11,6 +11,7 @@ mod meet;
 mod meter;
 mod patience;
 mod pattern;
+mod peer;
 mod perftest;
 mod plan;
 mod plot;

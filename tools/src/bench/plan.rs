@@ -95,6 +95,9 @@ pub struct Plan {
     /// How an mlx5 queue pair rings the device [default: BlueFlame where there is a register]
     #[arg(long, value_name = "KIND")]
     pub doorbell: Option<Doorbell>,
+    /// Let a CUDA stream on the first GPU be the peer of peer-lat, in place of a thread
+    #[arg(long)]
+    pub cuda: bool,
     /// Connect through rdma_cm
     #[arg(short = 'R', long, alias = "rdma_cm")]
     pub rdma_cm: bool,

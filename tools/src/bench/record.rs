@@ -29,11 +29,21 @@ pub struct Record {
     pub latency: Option<Latency>,
     #[serde(flatten)]
     pub throughput: Option<Throughput>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<Baseline>,
     pub cpu_ns_per_msg: f64,
     pub settings: Map<String, Value>,
     /// How far each counter that was asked for has moved.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub counters: BTreeMap<String, u64>,
+}
+
+/// What a test of latency compares itself with.
+#[derive(Serialize, Deserialize, Debug, Clone)]
+pub struct Baseline {
+    pub name: String,
+    #[serde(flatten)]
+    pub latency: Latency,
 }
 
 #[derive(Serialize, Deserialize, Debug, Clone)]
@@ -80,7 +90,7 @@ impl Record {
 
     /// The figures alone.
     pub fn of(size_bytes: u64, measurement: Measurement) -> Self {
-        let Measurement { messages, elapsed, cpu, latency, settings } = measurement;
+        let Measurement { messages, elapsed, cpu, latency, baseline, settings } = measurement;
         let msgs_per_s = messages as f64 / elapsed.as_secs_f64().max(1e-9);
         let throughput = Throughput { msgs_per_s, gbit_per_s: msgs_per_s * size_bytes as f64 * 8.0 / 1e9 };
         Self {
@@ -90,6 +100,8 @@ impl Record {
             elapsed_s: elapsed.as_secs_f64(),
             throughput: latency.is_none().then_some(throughput),
             latency: latency.as_ref().map(Latency::new),
+            baseline: baseline
+                .map(|(name, samples)| Baseline { name: name.to_owned(), latency: Latency::new(&samples) }),
             cpu_ns_per_msg: cpu.as_nanos() as f64 / messages.max(1) as f64,
             settings,
             ..Self::default()

@@ -68,6 +68,13 @@ pub fn header(out: &mut impl Write, columns: &[Column]) -> io::Result<()> {
 
 pub fn row(out: &mut impl Write, columns: &[Column], record: &Record) -> io::Result<()> {
     line(out, columns, |column| (column.cell)(record).unwrap_or_default())?;
+    if let Some(baseline) = &record.baseline {
+        let other = Record { latency: Some(baseline.latency.clone()), cpu_ns_per_msg: 0.0, ..record.clone() };
+        line(out, columns, |column| match column.title {
+            "size" => baseline.name.clone(),
+            _ => (column.cell)(&other).unwrap_or_default(),
+        })?;
+    }
     record.counters.iter().try_for_each(|(name, change)| writeln!(out, "{:13}{name} +{change}", ""))
 }
 

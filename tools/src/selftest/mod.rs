@@ -10,6 +10,7 @@ mod devx;
 mod event;
 mod framework;
 mod oob;
+mod peer;
 mod rc;
 mod support;
 
@@ -37,6 +38,7 @@ const AREAS: &[(&str, &[Case])] = &[
     ("devx", devx::CASES),
     ("oob", oob::CASES),
     ("event", event::CASES),
+    ("peer", peer::CASES),
 ];
 
 #[derive(clap::Args)]
