@@ -56,7 +56,8 @@ fn a_peer_is_offered_each_buffer_and_gets_it_back_after_its_registration_has_end
     drop(rig);
     let calls = recorder.calls();
     for (address, _) in buffers {
-        let ends_it = |call: &Call| matches!(call, Call::Unregister(it) if it.address == address && it.memory == Memory::Peer);
+        let is_it = |region: &Region| region.address == address && region.memory == Memory::Peer;
+        let ends_it = |call: &Call| matches!(call, Call::Unregister(region) if is_it(region));
         let unregistered = calls.iter().position(ends_it).unwrap();
         assert!(calls[unregistered..].contains(&Call::Release(address)));
     }
