@@ -5,6 +5,7 @@ mod counters;
 mod decode;
 mod devices;
 mod doctor;
+mod rdmo_worker;
 mod selftest;
 mod softnic;
 mod text;
@@ -63,6 +64,8 @@ enum Command {
     Bench(Box<bench::Arguments>),
     /// Run the conformance cases on a device
     Selftest(selftest::Args),
+    /// Run the RDMO worker, which appends and scatters to the memory of targets
+    RdmoWorker(rdmo_worker::Args),
     /// Run the software ConnectX
     #[command(subcommand)]
     Softnic(softnic::Command),
@@ -93,6 +96,7 @@ fn main() -> ExitCode {
         Command::Devices { caps } => devices::run(&common, caps),
         Command::Bench(arguments) => bench::run(&common, *arguments),
         Command::Selftest(args) => selftest::run(&common, &args),
+        Command::RdmoWorker(args) => rdmo_worker::run(&common, &args),
         Command::Softnic(command) => softnic::run(command),
         Command::Doctor => doctor::run(&common),
         Command::Counters(arguments) => counters::run(&common, &arguments),

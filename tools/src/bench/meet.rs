@@ -18,7 +18,7 @@ const GRACE: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
 /// Resolves a name or an address, which may bring its own port.
-fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
+pub fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
     let addresses = match host.trim_matches(['[', ']']).parse::<IpAddr>() {
         Ok(address) => Ok(vec![SocketAddr::new(address, port)]),
         Err(_) if host.contains(':') && !host.contains('%') => host.to_socket_addrs().map(Iterator::collect),

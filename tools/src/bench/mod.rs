@@ -7,7 +7,7 @@
 mod catalog;
 mod compare;
 mod control;
-mod meet;
+pub mod meet;
 mod meter;
 mod patience;
 mod pattern;
@@ -15,6 +15,7 @@ mod peer;
 mod perftest;
 mod plan;
 mod plot;
+mod rdmo;
 mod record;
 mod report;
 mod session;

@@ -40,7 +40,7 @@ fn patient() -> CmOptions {
 }
 
 /// On InfiniBand a path comes from the subnet's administrator, which a bare link does not have.
-fn require_paths(device: &Device) -> Outcome {
+pub(super) fn require_paths(device: &Device) -> Outcome {
     let port = device.default_port()?;
     require(
         port.link_layer != LinkLayer::InfiniBand || port.subnet_manager_lid != 0,

@@ -12,6 +12,7 @@ mod framework;
 mod oob;
 mod peer;
 mod rc;
+mod rdmo;
 mod support;
 
 use std::io::{self, Write};
@@ -39,6 +40,7 @@ const AREAS: &[(&str, &[Case])] = &[
     ("oob", oob::CASES),
     ("event", event::CASES),
     ("peer", peer::CASES),
+    ("rdmo", rdmo::CASES),
 ];
 
 #[derive(clap::Args)]

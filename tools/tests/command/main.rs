@@ -4,4 +4,5 @@ mod bench;
 mod bench_failures;
 mod decode;
 mod doctor;
+mod rdmo;
 mod support;
