@@ -1,5 +1,7 @@
 //! UMR WQEs, by which the kernel fills regions and programs bind and invalidate windows.
 
+use std::borrow::Cow;
+
 use bareverbs_mlx5::cqe::Syndrome;
 use bareverbs_mlx5::wqe::{DataSegment, UNIT_BYTES, Wqe};
 use zerocopy::FromBytes;
@@ -82,9 +84,14 @@ impl<H: Host> Core<H> {
     }
 
     /// The new translation entries, which follow the key context or are pointed to from there.
-    fn translation_of(&self, by: Accessor, wqe: &Wqe<'_>, len: usize) -> Result<Vec<u8>, Syndrome> {
+    fn translation_of<'a>(
+        &self,
+        by: Accessor,
+        wqe: &'a Wqe<'_>,
+        len: usize,
+    ) -> Result<Cow<'a, [u8]>, Syndrome> {
         if len == 0 || wqe.umr().is_some_and(|(umr, _)| umr.flags & flag::INLINE != 0) {
-            return wqe.rest().get(..len).map(<[u8]>::to_vec).ok_or(Syndrome::LocalOperation);
+            return wqe.rest().get(..len).map(Cow::from).ok_or(Syndrome::LocalOperation);
         }
         let (pointer, _) = DataSegment::ref_from_prefix(wqe.rest()).map_err(|_| Syndrome::LocalOperation)?;
         let (place, mut table) =
@@ -92,7 +99,7 @@ impl<H: Host> Core<H> {
         self.keys
             .load(&self.host, by, right::LOCAL_READ, place, &mut table)
             .ok_or(Syndrome::LocalProtection)?;
-        Ok(table)
+        Ok(table.into())
     }
 
     /// Frees the key that a peer's send has named.
