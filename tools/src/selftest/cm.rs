@@ -179,6 +179,13 @@ fn by_gid(device: &Device) -> Outcome {
         let mut client = Party { link: stage.channel.connect(&text, &side.qp, &[], &patient())?, side };
         stage.complete(&mut client, &[]).context(text)?;
         equal("the client's GID", client.side.qp.endpoint().gid, entry.gid)?;
+        if device.info().node().is_some() && entry.kind == GidKind::RoceV2 {
+            equal(
+                "the adapter for it",
+                Device::open_for(stage.listener.local_addr())?.name(),
+                device.name(),
+            )?;
+        }
     }
     Ok(())
 }
@@ -230,11 +237,16 @@ fn unreachable(device: &Device) -> Outcome {
     equal(&error, error.kind(), ErrorKind::Unreachable)
 }
 
+/// On a slow host the time may run out before the request has even arrived, and then a longer one is tried.
 fn silent_server(device: &Device) -> Outcome {
-    let stage = Stage::new(device)?;
-    let _client = stage.dial(&[], &patient().timeout(Duration::from_secs(2)))?;
-    let _unanswered = stage.request()?;
-    stage.failure(CLIENT, ErrorKind::TimedOut).map(drop)
+    for timeout in [PATIENCE / 100, PATIENCE / 10, PATIENCE] {
+        let stage = Stage::new(device)?;
+        let _client = stage.dial(&[], &patient().timeout(timeout))?;
+        if let Ok(_unanswered) = stage.request() {
+            return stage.failure(CLIENT, ErrorKind::TimedOut).map(drop);
+        }
+    }
+    bail!("no request has reached the listener")
 }
 
 fn silent_client(device: &Device) -> Outcome {

@@ -206,9 +206,8 @@ fn a_wrong_message_is_a_failure() {
     for pair in [["send_immediate", "send"], ["send", "send_immediate"]] {
         run_pair(&folder, pair, Way::ResponderListens, &[])[0].expect(1, "but the peer caused");
     }
-    let [responder, requester] =
-        run_pair(&folder, ["sync_event", "read"], Way::ResponderListens, &["--timeout", "2"]);
-    requester.expect(1, "describes a sync event, not a remote buffer");
+    let [responder, requester] = run_pair(&folder, ["write", "sync_event"], Way::ResponderListens, &[]);
+    requester.expect(1, "describes a remote buffer, not a sync event");
     responder.expect(1, "");
 }
 
