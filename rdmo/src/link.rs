@@ -56,8 +56,15 @@ impl Shape {
 
 /// Cuts one registration into `count` buffers of `len` bytes.
 pub(crate) fn buffers(device: &Device, count: usize, len: usize) -> Result<Vec<Buffer>> {
-    let mut rest = device.alloc(count * len)?;
-    (0..count).rev().map(|index| Ok(rest.split_off(index * len)?)).collect()
+    // Small messages use only a buffer's start, and starts that lie a power of two apart share one cache set.
+    let stride = len + 128;
+    let mut rest = device.alloc(count * stride)?;
+    let cut = |index| {
+        let mut buffer = rest.split_off(index * stride)?;
+        buffer.split_off(len)?;
+        Ok(buffer)
+    };
+    (0..count).rev().map(cut).collect()
 }
 
 struct Message {
