@@ -1,6 +1,7 @@
 //! Soft-RoCE's work queues.
 
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
 
 use bareverbs_mlx5::wqe::{Data, DataSegment, KeyChange, Opcode, Request, flag};
 use bareverbs_mlx5::{QpOptions, Transport, WqeCounter};
@@ -152,6 +153,20 @@ impl QueuePair {
         if let Some(ring) = &self.receives {
             // SAFETY: the caller guarantees room.
             unsafe { produce_receive(ring, name, segments) };
+            self.flush_late_receive(ring);
+        }
+    }
+
+    /// The kernel flushes receives only as the queue pair enters the error state, so one that is posted later
+    /// would never complete. Such a receive is alone in the ring, and only then is the kernel asked.
+    fn flush_late_receive(&self, ring: &Ring) {
+        fence(Ordering::SeqCst);
+        let context = self.object.context();
+        if ring.distance(ring.consumer(), ring.producer()) == 1
+            && context.query_qp(&self.object).is_ok_and(|found| found.qp_state == QpState::Error.code())
+        {
+            // This fails only once the device has gone.
+            let _ = context.move_qp(&self.object, QpState::Error);
         }
     }
 
