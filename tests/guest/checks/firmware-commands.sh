@@ -1,6 +1,6 @@
 # For the same steps, the kernel gives the firmware the same commands for us as for libmlx5, field by field.
 # devices: pci-roce pci-ib
-# programs: bareverbs_peer libibverbs_peer
+# programs: bareverbs_peer libibverbs_peer bareverbs_objects libibverbs_objects
 
 # fields_of COMMAND...: runs a program that talks to itself, and prints the fields of the commands that it causes.
 fields_of() {
@@ -35,4 +35,10 @@ CREATE_QP/QP1 qp.cs_res libmlx5=0x1 ours=0
 
 # libmlx5 sizes every slot for a memory window's bind as well: 16 slots of 5 blocks, rounded up. Our 16 need 2 each.
 CREATE_QP/QP1 qp.log_sq_size libmlx5=0x7 ours=0x5
+END
+
+fields_of libibverbs_objects "$GID_INDEX" > theirs
+fields_of bareverbs_objects > ours
+expect '^CREATE_DCT/DCT1 status OK$' theirs ours
+compare theirs ours <<'END'
 END

@@ -13,7 +13,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#define CHECK(condition) ((condition) ? (void)0 : fail(#condition, __LINE__))
+#include "check.h"
 
 enum { LEN = 5000, NOTE_LEN = 24, PSN = 0xfffffa, DEPTH = 16, READ_DEPTH = 4, PORT = 1, PATIENCE_SECONDS = 120 };
 enum { ALL_RIGHTS = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC };
@@ -46,12 +46,6 @@ struct side {
 	struct local *local;
 	struct address own, peer;
 };
-
-static void fail(const char *condition, int line)
-{
-	fprintf(stderr, "libibverbs_peer: line %d: not so: %s\n", line, condition);
-	exit(1);
-}
 
 static uint8_t pattern(uint32_t seed, size_t at)
 {
@@ -170,7 +164,7 @@ static struct ibv_wc next_success(struct ibv_cq *cq)
 		sched_yield();
 	CHECK(found == 1);
 	if (completion.status != IBV_WC_SUCCESS)
-		fail(ibv_wc_status_str(completion.status), __LINE__);
+		fail(ibv_wc_status_str(completion.status), __FILE__, __LINE__);
 	return completion;
 }
 

@@ -5,4 +5,5 @@ mod bench_failures;
 mod decode;
 mod doctor;
 mod rdmo;
+mod selftest;
 mod support;
