@@ -58,6 +58,7 @@ const FEATURES: Values = &[
     (general::CQ_MODERATION, 1),
     (general::CQ_OI, 1),
     (general::CD, 1),
+    (general::VPORT_COUNTERS, 1),
     (general::SCTR_DATA_CQE, 1),
     (general::DC_REQ_SCAT_DATA_CQE, 1),
     // Memory windows.

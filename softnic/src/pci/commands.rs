@@ -26,6 +26,8 @@ impl Adapter {
         let mut created = None;
         match command.opcode() {
             Opcode::SET_ROCE_ADDRESS if self.link == Link::Roce => host.set_address(command)?,
+            Opcode::QUERY_VPORT_COUNTER => return Ok(host.counters.of_port(command)),
+            Opcode::QUERY_Q_COUNTER => return Ok(host.counters.of_queues(command)),
             Opcode::ALLOC_UAR => created = Some(self.pools.take(Kind::Uar)?),
             Opcode::DEALLOC_UAR => self.pools.give_back(Kind::Uar, named)?,
             Opcode::CREATE_EQ => {

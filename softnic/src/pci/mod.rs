@@ -12,6 +12,7 @@ mod bursts;
 mod command_queue;
 mod commands;
 mod config;
+mod counters;
 mod ethernet;
 mod event_queue;
 mod function;

@@ -9,6 +9,7 @@ use bareverbs_mlx5::devx::{Mailbox, Status};
 use bareverbs_mlx5::wqe::Wqe;
 use bareverbs_uverbs::{Gid, GidKind, LinkLayer};
 
+use super::counters::Counters;
 use super::memory::GuestMemory;
 use super::{Link, Record, Summary};
 use crate::engine::{Event, Host, PortAddress, Violation};
@@ -37,6 +38,7 @@ pub(super) struct Platform {
     pub(super) outside: Surroundings,
     /// What the engine has raised, and no event queue has been given yet.
     pub(super) events: Vec<Event>,
+    pub(super) counters: Counters,
     addresses: [Option<PortAddress>; GID_TABLE_LEN as usize],
     powered_on: Instant,
 }
@@ -55,8 +57,8 @@ impl Platform {
             let gid = Gid::new((LINK_LOCAL_PREFIX | u128::from(GUID)).to_be_bytes());
             addresses[0] = Some(PortAddress { gid, kind: GidKind::InfiniBand, lid: LID });
         }
-        let (outside, events) = Default::default();
-        Self { outside, events, addresses, powered_on: Instant::now() }
+        let (outside, events, counters) = Default::default();
+        Self { outside, events, counters, addresses, powered_on: Instant::now() }
     }
 
     /// `SET_ROCE_ADDRESS`. An address of zeros empties the slot.
@@ -107,6 +109,7 @@ unsafe impl Host for Platform {
     }
 
     fn wqe(&mut self, qp: u32, wqe: &Wqe<'_>) {
+        self.counters.count(wqe);
         self.record(Record::Wqe { qp, wqe });
     }
 

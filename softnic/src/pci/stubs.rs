@@ -11,13 +11,13 @@ use super::Link;
 use super::numbers::Numbers;
 use crate::firmware::{Outcome, Refusal, require};
 
-/// Commands that succeed with a reply of zeros: no pages wanted, and every counter 0.
+/// Commands that succeed with a reply of zeros, which for the first two means that the firmware wants no pages.
 #[rustfmt::skip]
 const ACKNOWLEDGED: &[Opcode] = &[
-    Opcode::ENABLE_HCA, Opcode::DISABLE_HCA, Opcode::INIT_HCA, Opcode::TEARDOWN_HCA, Opcode::QUERY_PAGES,
-    Opcode::MANAGE_PAGES,
+    Opcode::QUERY_PAGES, Opcode::MANAGE_PAGES,
+    Opcode::ENABLE_HCA, Opcode::DISABLE_HCA, Opcode::INIT_HCA, Opcode::TEARDOWN_HCA,
     Opcode::SET_HCA_CAP, Opcode::SET_ISSI, Opcode::MODIFY_VPORT_STATE, Opcode::MODIFY_NIC_VPORT_CONTEXT,
-    Opcode::MODIFY_HCA_VPORT_CONTEXT, Opcode::QUERY_VPORT_COUNTER, Opcode::QUERY_Q_COUNTER, Opcode::MODIFY_TIR,
+    Opcode::MODIFY_HCA_VPORT_CONTEXT, Opcode::MODIFY_TIR,
     Opcode::MODIFY_TIS, Opcode::MODIFY_SQ, Opcode::MODIFY_RQ, Opcode::MODIFY_RQT, Opcode::SET_FLOW_TABLE_ROOT,
     Opcode::SET_FLOW_TABLE_ENTRY, Opcode::DELETE_FLOW_TABLE_ENTRY, Opcode::MODIFY_FLOW_TABLE,
 ];
