@@ -15,7 +15,7 @@ use bareverbs::mlx5::cqe::Cqe;
 use bareverbs::mlx5::{CqIndex, abi as mlx5};
 use bareverbs::uverbs::abi::ioctl::{
     Method, alloc_async_event, create_cq, create_qp, driver, get_context, invoke_write, method,
-    query_gid_table, query_port,
+    query_gid_table, query_port, reg_dmabuf_mr,
 };
 use bareverbs::uverbs::abi::verbs::{self as abi, write_command};
 use bareverbs::uverbs::discovery::Driver;
@@ -27,6 +27,8 @@ use zerocopy::IntoBytes;
 pub const FIRST_QP_NUMBER: u32 = 0x12345;
 /// The number of every completion queue, as in the vectors.
 pub const CQ_NUMBER: u32 = 1237;
+/// The first key of every window, as if its number were reused at once.
+pub const WINDOW_KEY: u32 = 0x70_8192;
 /// The number of the first UAR, as in the vectors.
 pub const FIRST_UAR: u32 = 0x140;
 
@@ -39,6 +41,8 @@ pub struct NullDevice(Mutex<Log>);
 pub struct Log {
     /// The latest driver-private request of each method, and the room offered for its response.
     private: HashMap<(u16, u16), (Vec<u8>, usize)>,
+    /// The latest core inputs of write commands and of dma-buf registrations, by attribute.
+    pub inputs: HashMap<u16, Vec<u8>>,
     /// The capacity that the latest completion queue asked for.
     pub cq_capacity: u32,
     /// The address of each UAR, in the order of their numbers.
@@ -113,14 +117,30 @@ impl Log {
                 self.queue_pairs += 1;
                 call.created(create_qp::HANDLE, self.new_handle())
             }
+            method::REG_DMABUF_MR => {
+                (reg_dmabuf_mr::OFFSET..=reg_dmabuf_mr::ACCESS_FLAGS).try_for_each(|id| self.note(call, id))
+            }
             method::INVOKE_WRITE => self.answer_write(call),
             _ => Ok(()),
         }
     }
 
+    fn note(&mut self, call: &Call<'_>, id: u16) -> io::Result<()> {
+        self.inputs.insert(id, call.bytes(id)?.to_vec());
+        Ok(())
+    }
+
     fn answer_write(&mut self, call: &mut Call<'_>) -> io::Result<()> {
+        self.note(call, invoke_write::CORE_IN)?;
         match call.constant(invoke_write::WRITE_CMD)? as u32 {
-            write_command::EX_QUERY_DEVICE => call.output(invoke_write::CORE_OUT, &attributes()),
+            write_command::EX_QUERY_DEVICE => {
+                let odp_caps = [abi::odp_capability::SUPPORT, 0, 0, 0, 0, 0];
+                call.output(
+                    invoke_write::CORE_OUT,
+                    &abi::ExDeviceAttributes { base: attributes(), odp_caps, ..Default::default() },
+                )
+            }
+            write_command::ALLOC_MW => call.output(invoke_write::CORE_OUT, &[self.new_handle(), WINDOW_KEY]),
             write_command::ALLOC_PD => call.output(invoke_write::CORE_OUT, &self.new_handle()),
             write_command::REG_MR => call.output(invoke_write::CORE_OUT, &[self.new_handle(); 3]),
             write_command::CREATE_COMP_CHANNEL => call.output(invoke_write::CORE_OUT, &self.new_event_fd()?),
@@ -142,6 +162,7 @@ fn terms() -> mlx5::AllocContextResponse {
         max_rq_desc_sz: 512,
         max_send_wqebb: 1 << 15,
         max_recv_wr: 1 << 15,
+        max_srq_recv_wr: 1 << 15,
         cqe_version: 1,
         num_uars_per_page: 1,
         ..Default::default()
@@ -154,6 +175,8 @@ fn attributes() -> abi::DeviceAttributes {
         max_qp: 1 << 18,
         max_qp_wr: 1 << 15,
         max_sge: 30,
+        max_srq_wr: (1 << 15) - 1,
+        max_srq_sge: 31,
         max_cqe: (1 << 22) - 1,
         max_qp_rd_atom: 16,
         max_qp_init_rd_atom: 16,

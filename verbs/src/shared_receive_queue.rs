@@ -3,7 +3,6 @@
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
-use std::sync::atomic::{Ordering, fence};
 
 use bareverbs_mlx5::WqeCounter;
 use bareverbs_uverbs::{Process, SrqRequest};
@@ -55,6 +54,7 @@ pub(crate) struct Shared {
     pub(crate) slots: Arc<SharedSlots>,
     pub(crate) cq: CqHandle,
     scatters: bool,
+    tag: u64,
     device: Device,
 }
 
@@ -89,6 +89,7 @@ impl SharedReceiveQueue {
             slots: Arc::clone(&slots),
             cq: cq.clone(),
             scatters: options.scatter_to_cqe,
+            tag: options.tag,
             device: device.clone(),
         };
         Ok(Self {
@@ -139,21 +140,26 @@ impl SharedReceiveQueue {
         self.handle.0.object.set_limit(limit).map_err(|error| error.context(self.handle.0.device.name()))
     }
 
-    /// Ends the queue, and returns the receives that no message has used, as [flushed](Status::Flushed).
+    /// Destroys the queue, and returns the receives that nothing used: as [`Flushed`](Status::Flushed), with their
+    /// buffers, the queue's own tag and queue pair number 0.
     ///
-    /// It fails while a handle or a queue pair of it lives, or a completion of one has yet to be polled.
-    pub fn close(self) -> Result<Vec<Completion>, Box<Self>> {
-        let Shared { cq, device, .. } = &*self.handle.0;
-        // Reserving frees the queue pairs that the poller has passed.
-        let has_reaped = self.process.is_current() && cq.reserve(0).is_ok();
-        if !has_reaped || Arc::strong_count(&self.handle.0) > 1 || Arc::strong_count(&self.slots) > 2 {
+    /// It fails while a queue pair or a clone of the [handle](Self::handle) lives, and until the completions of
+    /// its dropped queue pairs have been polled.
+    pub fn close(mut self) -> Result<Vec<Completion>, Box<Self>> {
+        if !self.process.is_current() || Arc::get_mut(&mut self.handle.0).is_none() {
             return Err(Box::new(self));
         }
-        fence(Ordering::Acquire);
-        let (tracker, _) = Tracker::new(0, &Owner::new(device, 0, 0, Transport::Rc, None), None);
-        // SAFETY: only this queue and its handle hold the slots, so no poller and no queue pair reaches them.
-        let records = (0..=u16::MAX).filter_map(|index| unsafe { self.slots.take(index) });
-        Ok(records.map(|record| Completion::failed(record, &tracker, Status::Flushed, 0)).collect())
+        self.handle.0.cq.reap();
+        // The queue and its handle hold the slots. Any other holder is a queue pair.
+        if Arc::strong_count(&self.slots) > 2 {
+            return Err(Box::new(self));
+        }
+        let Self { ring, mut slots, handle, .. } = self;
+        let (nobody, _) =
+            Tracker::new(0, &Owner::new(&handle.0.device, 0, handle.0.tag, Transport::Rc, None), None);
+        drop((ring, handle));
+        let unused = Arc::get_mut(&mut slots).into_iter().flat_map(SharedSlots::drain);
+        Ok(unused.map(|record| Completion::failed(record, &nobody, Status::Flushed, 0)).collect())
     }
 
     #[inline(always)]

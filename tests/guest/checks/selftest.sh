@@ -2,6 +2,7 @@
 # timeout: 1200
 # expected-complaint: rxe0: qp#[0-9]+ .* non-flush error status
 
+echo 2 > /proc/sys/vm/nr_hugepages
 cat "/inside/skips/$DEVICE" > skips
 [ ! -e "/inside/skips/$DEVICE-$KERNEL" ] || cat "/inside/skips/$DEVICE-$KERNEL" >> skips
 bareverbs selftest --skips skips --timeout $((120 * PATIENCE))

@@ -3,6 +3,7 @@
 mod accounting;
 mod allocation;
 mod connecting;
+mod features;
 mod fork;
 mod formats;
 mod memory;

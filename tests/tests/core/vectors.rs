@@ -1,24 +1,39 @@
 //! The provider writes what libmlx5 writes. In the vectors, `..` is a byte that libmlx5 leaves alone.
 
+mod requests;
+mod sends;
+
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use bareverbs::mlx5::wqe::{
-    Addressing, Atomic, Data, DataSegment, Opcode, Piece, RemoteAddress, Request, Wqe, flag,
+use bareverbs::mlx5::wqe::DataSegment;
+use bareverbs::mlx5::{
+    self, CompletionQueue, Context, CqOptions, CqeSize, QpOptions, QueuePair, SharedReceiveQueue, Transport,
+    cqe,
 };
-use bareverbs::mlx5::{self, CompletionQueue, Context, CqOptions, CqeSize, QpOptions, QueuePair, abi, cqe};
-use bareverbs::uverbs::Object;
-use bareverbs::uverbs::abi::ioctl::method;
 use bareverbs::uverbs::abi::verbs::QpCapacities;
+use bareverbs::uverbs::{Object, SrqRequest};
 use bareverbs_tests::null::{CqWriter, NullDevice};
 use serde_json::Value;
-use zerocopy::{FromBytes, IntoBytes};
+
+/// `tests/libmlx5/run` writes both files.
+fn all_vectors() -> impl Iterator<Item = Value> {
+    let files = [include_str!("../../vectors/mlx5.jsonl"), include_str!("../../vectors/mlx5-features.jsonl")];
+    files.into_iter().flat_map(str::lines).map(|line| serde_json::from_str(line).unwrap())
+}
 
 fn vectors(kind: &str) -> Vec<Value> {
-    let all = include_str!("../../vectors/mlx5.jsonl")
-        .lines()
-        .map(|line| serde_json::from_str::<Value>(line).unwrap());
-    all.filter(|vector| vector["kind"] == kind).collect()
+    all_vectors().filter(|vector| vector["kind"] == kind).collect()
+}
+
+fn transport(vector: &Value) -> Transport {
+    match vector["qp_type"].as_str().unwrap() {
+        "rc" => Transport::Rc,
+        "uc" => Transport::Uc,
+        "ud" => Transport::Ud,
+        "dci" => Transport::Dc,
+        other => panic!("unknown transport {other}"),
+    }
 }
 
 fn number(value: &Value) -> u64 {
@@ -90,6 +105,12 @@ impl Rig {
         QueuePair::new(&self.context, &self.domain, cq.handle(), cq.handle(), &options).unwrap()
     }
 
+    fn srq(&self, vector: &Value) -> SharedReceiveQueue {
+        let [depth, segments] = ["max_wr", "max_sge"].map(|key| number(&vector[key]) as u32);
+        SharedReceiveQueue::new(&self.context, &self.domain, &SrqRequest { depth, segments, user_handle: 0 })
+            .unwrap()
+    }
+
     fn uar(&self, index: usize) -> NonNull<[u8]> {
         let start = NonNull::new(self.null.log().uars[index] as *mut u8).unwrap();
         NonNull::slice_from_raw_parts(start, mlx5::uar::UAR_BYTES)
@@ -99,131 +120,6 @@ impl Rig {
 fn fill(mut memory: NonNull<[u8]>, byte: u8) {
     // SAFETY: as in `snapshot`.
     unsafe { memory.as_mut() }.fill(byte);
-}
-
-fn request(vector: &Value) -> Request {
-    let mut request = Request::new(match vector["op"].as_str().unwrap() {
-        "send" => Opcode::Send,
-        "send_imm" => Opcode::SendWithImmediate,
-        "write" => Opcode::Write,
-        "write_imm" => Opcode::WriteWithImmediate,
-        "read" => Opcode::Read,
-        "cas" => Opcode::CompareSwap,
-        "faa" => Opcode::FetchAdd,
-        other => panic!("unknown operation {other}"),
-    });
-    let flags = [("signaled", flag::COMPLETION), ("solicited", flag::SOLICITED), ("fence", flag::FENCE)];
-    request.flags = flags.iter().filter(|(name, _)| vector[name] == true).map(|(_, bit)| bit).sum();
-    request.immediate = number(&vector["imm"]) as u32;
-    request.remote = RemoteAddress::new(number(&vector["remote_addr"]), number(&vector["rkey"]) as u32);
-    request.atomic = Atomic {
-        swap_or_add: (number(&vector["swap"]) | number(&vector["add"])).into(),
-        compare: number(&vector["compare"]).into(),
-    };
-    request
-}
-
-fn inline_runs(vector: &Value) -> Vec<Vec<u8>> {
-    vector["sges"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .filter(|_| vector["inline"] == true)
-        .map(|sge| known_bytes(&sge["data"]))
-        .collect()
-}
-
-/// A single piece takes the register path if `as_list` is off, and the general one if it is on.
-fn check_send(vector: &Value, as_list: bool) {
-    let rig = Rig::new();
-    let cq = rig.cq(1, CqeSize::Bytes64);
-    let blocks = number(&vector["sq_blocks"]) as u32;
-    let capacities = QpCapacities { max_send_wr: blocks / 8, max_inline_data: 476, ..Default::default() };
-    let mut qp = rig.qp(&cq, capacities, |options| options.signal_all = vector["sig_all"] == true);
-    assert_eq!(qp.handle.geometry().send_blocks, blocks);
-
-    let (counter, doorbells, filler) =
-        (number(&vector["counter"]), number(&vector["earlier_doorbells"]), Request::new(Opcode::Send));
-    // SAFETY: the null device reads nothing, here and below.
-    (doorbells..counter).for_each(|_| unsafe { qp.send.stage(&filler, Data::Inline(&[])) });
-    // SAFETY: as above.
-    (0..doorbells).for_each(|_| unsafe { qp.send.post(&filler, Data::Inline(&[])) });
-    const STALE: u8 = 0xa5;
-    fill(qp.send.ring_memory(), STALE);
-    fill(rig.uar(1), STALE);
-
-    let requests = vector["requests"].as_array().unwrap();
-    for one in requests {
-        let (runs, segments) = (inline_runs(one), segments(&one["sges"]));
-        let runs: Vec<&[u8]> = runs.iter().map(Vec::as_slice).collect();
-        let data = match (&runs[..], &segments[..]) {
-            ([bytes], _) if !as_list => Data::Inline(bytes),
-            ([_, ..], _) => Data::InlinePieces(&runs),
-            (_, [segment]) if !as_list => Data::Segment(*segment),
-            _ => Data::Segments(&segments),
-        };
-        // SAFETY: as above.
-        unsafe {
-            if requests.len() == 1 {
-                qp.send.post(&request(one), data)
-            } else {
-                qp.send.stage(&request(one), data)
-            }
-        }
-    }
-    if requests.len() > 1 {
-        // SAFETY: as above.
-        unsafe { qp.send.ring() };
-    }
-
-    let ring = snapshot(qp.send.ring_memory());
-    assert_matches(vector, "wqe", ring.iter().copied().cycle().skip(counter as usize % blocks as usize * 64));
-    assert_matches(vector, "dbrec", record(qp.send.doorbell_record(), 4));
-    let (mut uar, offset) = (snapshot(rig.uar(1)), number(&vector["uar_offset"]) as usize);
-    assert_matches(vector, "doorbell", uar.drain(offset..offset + bytes(&vector["doorbell"]).len()));
-    assert!(uar.iter().all(|&byte| byte == STALE), "more than the doorbell was written for {vector}");
-}
-
-fn connected_sends() -> Vec<Value> {
-    let invalidates = |vector: &Value| {
-        vector["requests"].as_array().unwrap().iter().any(|one| !one["invalidate_rkey"].is_null())
-    };
-    vectors("send").into_iter().filter(|vector| vector["qp_type"] == "rc" && !invalidates(vector)).collect()
-}
-
-#[test]
-fn sends_match() {
-    let sends = connected_sends();
-    assert_eq!(sends.len(), 148);
-    for vector in &sends {
-        check_send(vector, false);
-        check_send(vector, true);
-    }
-}
-
-#[test]
-fn sends_decode_to_their_inputs() {
-    for vector in connected_sends() {
-        let ring = known_bytes(&vector["wqe"]);
-        let mut rest = &ring[..];
-        for one in vector["requests"].as_array().unwrap() {
-            let (wqe, expected) = (Wqe::parse(rest, Addressing::Connected).unwrap(), request(one));
-            assert_eq!(
-                (wqe.opcode(), wqe.control().immediate.get()),
-                (expected.opcode, expected.immediate),
-                "{vector}"
-            );
-            assert_eq!(wqe.remote().copied().unwrap_or_default(), expected.remote, "{vector}");
-            assert_eq!(wqe.atomic().copied().unwrap_or_default(), expected.atomic, "{vector}");
-            let (inline, segments) = (inline_runs(one).concat(), segments(&one["sges"]));
-            let pieces: Vec<_> = match one["inline"] == true {
-                true => (!inline.is_empty()).then_some(Piece::Inline(&inline)).into_iter().collect(),
-                false => segments.iter().filter(|segment| !segment.is_empty()).map(Piece::Segment).collect(),
-            };
-            assert_eq!(wqe.pieces().collect::<Vec<_>>(), pieces, "{vector}");
-            rest = &rest[usize::from(wqe.control().blocks()) * 64..];
-        }
-    }
 }
 
 #[test]
@@ -277,88 +173,26 @@ fn arms_match() {
 }
 
 #[test]
-fn the_context_request_matches() {
-    let vector = &vectors("alloc_context")[0];
-    let (request, room) = Rig::new().null.log().private(method::GET_CONTEXT);
-    assert_matches(vector, "request", request);
-    assert_eq!(room as u64, number(&vector["response_len"]));
+fn shared_receives_match() {
+    let vector = &vectors("srq_recv")[0];
+    let mut srq = Rig::new().srq(vector);
+    // SAFETY: the null device reads nothing.
+    (0..number(&vector["times_posted"])).for_each(|_| unsafe { srq.post(&segments(&vector["sges"])) });
+    assert_eq!(srq.ring_memory().len(), bytes(&vector["ring"]).len());
+    assert_matches(vector, "ring", snapshot(srq.ring_memory()));
+    assert_matches(vector, "dbrec", record(srq.doorbell_record(), 4));
 }
 
+/// Fails when a line is added that the tests here do not reach.
 #[test]
-fn cq_requests_match() {
-    let (rig, mut alive) = (Rig::new(), Vec::new());
-    for vector in &vectors("create_cq") {
-        let size = if vector["cqe_size"] == 128 { CqeSize::Bytes128 } else { CqeSize::Bytes64 };
-        let cq = rig.cq(number(&vector["cqe"]) as u32, size);
-        let (request, room) = rig.null.log().private(method::CQ_CREATE);
-        assert_matches(vector, "request", request.clone());
-        assert_eq!(
-            (room as u64, u64::from(rig.null.log().cq_capacity) + 1),
-            (number(&vector["response_len"]), number(&vector["entries"]))
-        );
-        let request = abi::CreateCq::read_from_bytes(&request).unwrap();
-        assert_eq!(
-            [request.buf_addr % 4096, request.db_addr % 4096],
-            ["buf_page_offset", "db_page_offset"].map(|key| number(&vector[key]))
-        );
-        snapshot(cq.ring_memory())
-            .chunks(size as usize)
-            .for_each(|entry| assert_matches(vector, "initial_cqe", entry.to_vec()));
-        alive.push(cq);
-    }
-    assert_eq!(alive.len(), 4);
-}
-
-#[test]
-fn qp_requests_match_but_for_scatter_to_cqe_and_room_for_binds() {
-    let connected: Vec<_> =
-        vectors("create_qp").into_iter().filter(|vector| vector["qp_type"] == "rc").collect();
-    assert_eq!(connected.len(), 12);
-    for vector in &connected {
-        let [max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data] =
-            ["send_wr", "recv_wr", "send_sge", "recv_sge", "inline"]
-                .map(|key| number(&vector["asked"][key]) as u32);
-        let capacities =
-            QpCapacities { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data };
-        let rig = Rig::new();
-        let cq = rig.cq(1, CqeSize::Bytes64);
-        let qps: Vec<_> = (0..=number(&vector["earlier_qps"]) as u32)
-            .map(|index| rig.qp(&cq, capacities, |options| options.user_index = index))
-            .collect();
-        let (request, room) = rig.null.log().private(method::QP_CREATE);
-        let (mut request, geometry) =
-            (abi::CreateQp::read_from_bytes(&request).unwrap(), qps.last().unwrap().handle.geometry());
-
-        // libmlx5 turns scatter-to-CQE on for everyone. Here a queue that does not ask for it does not pay for it.
-        assert_eq!(request.flags & abi::qp_flag::SCATTER_CQE, 0);
-        request.flags |= abi::qp_flag::SCATTER_CQE;
-        if vector["send_ops_flags"] == 0 {
-            // Told nothing of the operations, libmlx5 budgets for a window bind in every request.
-            let theirs =
-                abi::CreateQp::read_from_bytes(&known_bytes(&vector["request"])).unwrap().sq_wqe_count;
-            assert!((max_send_wr..=theirs).contains(&std::mem::replace(&mut request.sq_wqe_count, theirs)));
-        } else {
-            let ours = [
-                geometry.granted.max_send_wr,
-                geometry.granted.max_recv_wr,
-                geometry.granted.max_recv_sge,
-                geometry.granted.max_inline_data,
-            ];
-            assert_eq!(
-                ours,
-                ["send_wr", "recv_wr", "recv_sge", "inline"]
-                    .map(|key| number(&vector["granted"][key]) as u32),
-                "{vector}"
-            );
-        }
-        assert_matches(vector, "request", request.as_bytes().to_vec());
-        let ours =
-            [room as u64, geometry.send_offset() as u64, request.buf_addr % 4096, request.db_addr % 4096];
-        assert_eq!(
-            ours,
-            ["response_len", "sq_offset", "buf_page_offset", "db_page_offset"]
-                .map(|key| number(&vector[key])),
-            "{vector}"
-        );
-    }
+fn every_line_is_tested() {
+    let mut counts = std::collections::BTreeMap::new();
+    all_vectors()
+        .for_each(|vector| *counts.entry(vector["kind"].as_str().unwrap().to_owned()).or_insert(0) += 1);
+    let counts: Vec<_> = counts.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
+    assert_eq!(
+        counts.join(", "),
+        "1 alloc_context, 1 alloc_mw, 3 arm_cq, 4 create_cq, 1 create_dct, 19 create_qp, 1 create_qp_by_write, \
+         1 create_srq, 9 recv, 1 reg_dmabuf_mr, 3 reg_mr, 203 send, 1 srq_recv"
+    );
 }

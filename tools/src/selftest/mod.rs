@@ -6,14 +6,21 @@
 mod async_events;
 mod cm;
 mod cq;
+mod dc;
 mod devx;
 mod event;
 mod framework;
+mod memory;
+mod mw;
 mod oob;
 mod peer;
+mod raw;
 mod rc;
 mod rdmo;
+mod srq;
 mod support;
+mod uc;
+mod ud;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -32,8 +39,16 @@ const AREAS: &[(&str, &[Case])] = &[
     ("rc", rc::flow::CASES),
     ("rc", rc::failure::CASES),
     ("rc", rc::lifecycle::CASES),
+    ("uc", uc::CASES),
+    ("ud", ud::CASES),
+    ("srq", srq::CASES),
+    ("dc", dc::CASES),
+    ("mw", mw::CASES),
+    ("memory", memory::CASES),
     ("cq", cq::polling::CASES),
     ("cq", cq::notification::CASES),
+    ("cq", cq::features::CASES),
+    ("raw", raw::CASES),
     ("async", async_events::CASES),
     ("cm", cm::CASES),
     ("devx", devx::CASES),

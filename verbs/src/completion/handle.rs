@@ -110,6 +110,11 @@ impl CqHandle {
         Ok(Reservation { cq: self.clone(), room: depth })
     }
 
+    /// Frees every dropped queue pair whose entries the poller has passed.
+    pub(crate) fn reap(&self) {
+        lock(&self.0.ledger).relocate(&self.0.object);
+    }
+
     /// Frees what the poller has passed, unless a control thread is at it.
     pub(super) fn try_reap(&self) {
         if let Ok(mut ledger) = self.0.ledger.try_lock() {

@@ -63,6 +63,11 @@ impl SharedSlots {
         record
     }
 
+    /// Takes the receives that are left.
+    pub(crate) fn drain(&mut self) -> impl Iterator<Item = Record> {
+        self.slots.iter_mut().filter_map(|slot| std::mem::take(slot).record.into_inner())
+    }
+
     #[inline]
     pub(crate) fn emptied_count(&self) -> u32 {
         self.emptied_count.load(Ordering::Acquire)

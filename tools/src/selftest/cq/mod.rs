@@ -1,4 +1,5 @@
 //! Completion queues.
 
+pub mod features;
 pub mod notification;
 pub mod polling;
