@@ -1,7 +1,8 @@
 //! The exact number of instructions that each case takes, its caller included.
 //!
 //! A forked child runs the case while this process single-steps it, so the count needs no profiler and no
-//! performance counter, and is the same on every run.
+//! performance counter, and is the same on every run. With `--check`, a count above the one that
+//! `docs/performance.md` states is a failure.
 
 use std::process::ExitCode;
 
@@ -49,10 +50,24 @@ fn main() -> nix::Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let markers = steps(&Case { name: "markers", calls: 1, prepare: |_| {}, run: |_| {} })?;
+    let check = std::env::args().any(|argument| argument == "--check");
+    let mut outcome = ExitCode::SUCCESS;
     println!("{:<42}{:>14}", "case", "instructions");
     for case in CASES {
-        let per_call = (steps(case)? - markers) as f64 / (ROUNDS * case.calls) as f64;
-        println!("{:<42}{per_call:>14.1}", case.name);
+        let count = (steps(case)? - markers + ROUNDS * case.calls / 2) / (ROUNDS * case.calls);
+        println!("{:<42}{count:>14}", case.name);
+        if check && documented(case).is_none_or(|stated| count > stated) {
+            eprintln!("error: docs/performance.md states {:?} for that case", documented(case));
+            outcome = ExitCode::FAILURE;
+        }
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(outcome)
+}
+
+/// The first figure in the case's row of the manual.
+fn documented(case: &Case) -> Option<usize> {
+    let manual =
+        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/performance.md")).ok()?;
+    let row = manual.lines().find_map(|line| line.strip_prefix(&format!("| {} |", case.name)))?;
+    row.split('|').next()?.trim().parse().ok()
 }

@@ -3,6 +3,7 @@
 //! Each [`Case`] is a loop that builds its requests, checks their results and keeps their ids, as a program
 //! would. The device's side, which writes the CQEs, runs outside the measured part.
 
+use std::collections::VecDeque;
 use std::hint::black_box;
 
 use bareverbs::mlx5::cqe::Opcode;
@@ -13,6 +14,7 @@ use bareverbs_tests::null::{CqWriter, NullDevice};
 /// How many requests one round of a case posts or polls.
 pub const ROUND: usize = 256;
 const BATCH: usize = 32;
+const CROWD: u32 = 1000;
 const POLL_BATCH: usize = 16;
 /// Deep enough that the poster looks at the tail only now and then.
 const DEPTH: u32 = 4 * ROUND as u32;
@@ -56,6 +58,12 @@ pub const CASES: &[Case] = &[
         prepare: |rig| rig.post_and_complete(post_sends),
         run: poll_buffers,
     },
+    Case {
+        name: "poll 16 completions of 1,000 queue pairs",
+        calls: ROUND / POLL_BATCH,
+        prepare: Rig::complete_on_many,
+        run: poll_ids,
+    },
     Case { name: "poll an empty queue", calls: ROUND, prepare: Rig::settle, run: poll_empty },
 ];
 
@@ -63,6 +71,8 @@ pub const CASES: &[Case] = &[
 #[derive(Debug)]
 pub struct Rig {
     qp: QueuePair,
+    /// More on the same completion queue, each with its user index and how many requests it has had.
+    crowd: VecDeque<(QueuePair, u32, u16)>,
     cq: CompletionQueue,
     device_side: CqWriter,
     remote: RemoteBuffer,
@@ -86,7 +96,7 @@ impl Default for Rig {
 impl Rig {
     fn new() -> bareverbs::Result<Self> {
         let (_, device) = NullDevice::open();
-        let mut cq = device.completion_queue(2 * DEPTH)?;
+        let mut cq = device.completion_queue(2 * DEPTH + CROWD)?;
         let mut qp = device
             .queue_pair(&cq, &QpOptions::new().send_depth(DEPTH).receive_depth(DEPTH).inline_bytes(8))?;
         qp.connect(&qp.endpoint())?;
@@ -95,6 +105,7 @@ impl Rig {
         Ok(black_box(Self {
             device_side: CqWriter::new(&mut cq),
             qp,
+            crowd: VecDeque::new(),
             cq,
             remote: RemoteBuffer::new(0x7f11_2233_4000, 8 * ROUND as u64, 0x4d_5e6f),
             payloads: Box::new([[7; 8]; ROUND]),
@@ -123,6 +134,22 @@ impl Rig {
     fn post_and_complete(&mut self, post: fn(&mut Self)) {
         post(self);
         self.complete_sends(ROUND);
+    }
+
+    /// Completes one request on each of the next queue pairs of the crowd.
+    fn complete_on_many(&mut self) {
+        for user_index in self.crowd.len() as u32 + 1..=CROWD {
+            let options = QpOptions::new().send_depth(1).receive_depth(0);
+            let mut qp = given(self.qp.device().queue_pair(&self.cq, &options).ok());
+            expect(qp.connect(&qp.endpoint()).is_ok());
+            self.crowd.push_back((qp, user_index, 0));
+        }
+        self.crowd.rotate_left(ROUND);
+        for (qp, user_index, posted) in self.crowd.iter_mut().take(ROUND) {
+            expect(qp.post(Request::send(b"x")).is_ok());
+            self.device_side.complete(Opcode::Request, *user_index, *posted);
+            *posted = posted.wrapping_add(1);
+        }
     }
 
     /// Completes whatever the last round has left in flight, and takes its buffers back.
@@ -241,7 +268,8 @@ fn poll_buffers(rig: &mut Rig) {
     for _ in 0..ROUND {
         let mut done = given(rig.cq.poll());
         expect(done.is_ok());
-        rig.buffers[done.id() as usize % ROUND] = done.take_buffer();
+        // The place is empty, since its buffer was posted.
+        std::mem::forget(std::mem::replace(&mut rig.buffers[done.id() as usize % ROUND], done.take_buffer()));
     }
 }
 

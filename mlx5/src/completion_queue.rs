@@ -148,6 +148,17 @@ impl CqHandle {
     }
 }
 
+/// What the next entry of a completion queue is.
+#[derive(Debug, Clone, Copy)]
+pub enum Next<'a> {
+    /// A success that has neither data in the entry nor an invalidated key.
+    PlainSuccess(&'a Cqe),
+    /// Any other that the device has written.
+    Other,
+    /// The device has not written it.
+    Nothing,
+}
+
 /// The polling side of a completion queue.
 #[derive(Debug)]
 pub struct CompletionQueue {
@@ -229,6 +240,24 @@ impl CompletionQueue {
     pub fn peek(&self) -> Option<&Cqe> {
         // SAFETY: the device leaves an entry alone until it is consumed, which needs `&mut self`.
         self.ring.ready(self.consumer).map(|cqe| unsafe { cqe.as_ref() })
+    }
+
+    /// As [`peek`](Self::peek), but it tells the common case from the others with a single test.
+    #[inline(always)]
+    pub fn classify(&self) -> Next<'_> {
+        let (ring, cqe) = (&self.ring, self.ring.cqe(self.consumer));
+        // Its owner bit is clear if the entry is of this lap.
+        let last_byte =
+            ring.op_own(self.consumer).load(Ordering::Acquire) ^ self.consumer.owner_bit(ring.entries);
+        if last_byte & (op_own::OWNER | Cqe::NOT_PLAIN) == 0 {
+            barrier::from_device();
+            // SAFETY: as in `peek`.
+            Next::PlainSuccess(unsafe { cqe.as_ref() })
+        } else if last_byte & op_own::OWNER != 0 || last_byte >= NEVER_WRITTEN {
+            Next::Nothing
+        } else {
+            Next::Other
+        }
     }
 
     /// A copy of the next entry with the [data](Entry::data) that it may carry, if the device has written it.

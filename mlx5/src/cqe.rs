@@ -109,12 +109,10 @@ impl Cqe {
         self.opcode() < Opcode::Resize.code()
     }
 
-    /// Whether it reports a success that has neither data in the entry nor an invalidated key.
-    #[inline(always)]
-    pub fn is_plain_success(&self) -> bool {
-        const LATER_OPCODES: u8 = !((Opcode::ReceivedWithInvalidate.code() << 4) - 1);
-        self.op_own & (LATER_OPCODES | op_own::DATA_IN_32_BYTES | op_own::DATA_IN_64_BYTES) == 0
-    }
+    /// The bits of `op_own` that are clear in a success with neither data in the entry nor an invalidated key.
+    pub(crate) const NOT_PLAIN: u8 = !((Opcode::ReceivedWithInvalidate.code() << 4) - 1)
+        | op_own::DATA_IN_32_BYTES
+        | op_own::DATA_IN_64_BYTES;
 
     /// Whether it reports a send or a receive that failed.
     #[inline(always)]

@@ -43,7 +43,7 @@ pub mod uar;
 pub mod wqe;
 
 pub use clock::Clock;
-pub use completion_queue::{CompletionQueue, CqHandle, CqOptions, CqeSize};
+pub use completion_queue::{CompletionQueue, CqHandle, CqOptions, CqeSize, Next};
 pub use context::Context;
 pub use counter::{CqIndex, WqeCounter};
 pub use dc_target::DcTarget;
@@ -52,7 +52,7 @@ pub use fields::Field;
 pub use placement::{Placement, Purpose};
 pub use queue_pair::{QpHandle, QpOptions, QueuePair, Transport, WqeReader};
 pub use receive_queue::ReceiveQueue;
-pub use send_queue::SendQueue;
 pub use send_queue::deferred::{Doorbell, SendMark, write_blueflame};
+pub use send_queue::{SendQueue, ShortWqe};
 pub use shared_receive_queue::{SharedReceiveQueue, SrqHandle};
 pub use sizing::Geometry;

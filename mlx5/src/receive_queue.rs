@@ -59,12 +59,12 @@ impl ReceiveQueue {
     /// - The device may write their memory until the WQE has completed.
     #[inline(always)]
     pub unsafe fn post(&mut self, segments: &[DataSegment]) {
-        let offset = usize::from(self.next.get() & self.entry_mask) * self.stride;
+        let (next, offset) =
+            (self.next.plus(1), usize::from(self.next.get() & self.entry_mask) * self.stride);
         // SAFETY: the mask keeps the entry inside the ring.
         let entry = unsafe { self.ring.add(offset) }.cast::<DataSegment>();
         // SAFETY: the caller guarantees that the segments fit an entry that the device is not reading.
         unsafe { write_list(entry, self.stride, segments) };
-        let next = self.next.plus(1);
         self.next = next;
         barrier::to_device();
         self.record.store(next.get().into());
@@ -84,10 +84,13 @@ impl ReceiveQueue {
 #[inline(always)]
 pub(crate) unsafe fn write_list(list: NonNull<DataSegment>, room_bytes: usize, segments: &[DataSegment]) {
     let mut used = 0;
-    for segment in segments.iter().filter(|segment| !segment.is_empty()) {
-        // SAFETY: passed on to the caller.
-        unsafe { list.add(used).write(*segment) };
-        used += 1;
+    // With `filter`, a list of one would still compile to a loop.
+    for segment in segments {
+        if !segment.is_empty() {
+            // SAFETY: passed on to the caller.
+            unsafe { list.add(used).write(*segment) };
+            used += 1;
+        }
     }
     if used * UNIT_BYTES < room_bytes {
         // SAFETY: there is room for one more.

@@ -17,6 +17,22 @@ use crate::{QpHandle, WqeCounter, barrier};
 
 const UNITS_PER_BLOCK: usize = BLOCK_BYTES / UNIT_BYTES;
 
+/// A WQE of one block that has been [encoded](SendQueue::encode), and not yet written.
+#[derive(Debug, Clone, Copy)]
+pub struct ShortWqe {
+    block: Block,
+    units: usize,
+    counter: WqeCounter,
+}
+
+impl ShortWqe {
+    /// Its position, which its CQE will name.
+    #[inline(always)]
+    pub fn counter(&self) -> WqeCounter {
+        self.counter
+    }
+}
+
 /// The ring of a queue pair's sends. It neither counts room nor remembers requests.
 #[derive(Debug)]
 pub struct SendQueue {
@@ -96,13 +112,30 @@ impl SendQueue {
     /// - The device may read or write the memory that `data` names until the WQE has completed.
     #[inline(always)]
     pub unsafe fn post(&mut self, request: &Request, data: Data<'_>) {
-        let request = self.with_standing_flags(request);
-        let Some((block, units)) = request.as_block(data, self.next, self.queue) else {
+        match self.encode(request, data) {
             // SAFETY: passed on to the caller.
-            return unsafe { self.post_long(request, data) };
-        };
+            Some(wqe) => unsafe { self.post_short(wqe) },
+            // SAFETY: as above.
+            None => unsafe { self.post_long(self.with_standing_flags(request), data) },
+        }
+    }
+
+    /// Builds the next WQE in registers, if it is of the common kind that fits one block.
+    #[inline(always)]
+    pub fn encode(&self, request: &Request, data: Data<'_>) -> Option<ShortWqe> {
+        let (block, units) = self.with_standing_flags(request).as_block(data, self.next, self.queue)?;
+        Some(ShortWqe { block, units, counter: self.next })
+    }
+
+    /// [Posts](Self::post) a WQE that has been [encoded](Self::encode).
+    ///
+    /// # Safety
+    /// As for [`post`](Self::post), and nothing has been posted or staged since it was encoded.
+    #[inline(always)]
+    pub unsafe fn post_short(&mut self, wqe: ShortWqe) {
+        let ShortWqe { block, units, .. } = wqe;
         // SAFETY: the caller guarantees room.
-        unsafe { self.store_block(&block, units) };
+        unsafe { self.store_block(wqe) };
         self.publish();
         // A WQE of one unit gains nothing from BlueFlame.
         if self.blueflame && units > 1 {
@@ -120,14 +153,23 @@ impl SendQueue {
     /// As for [`post`](Self::post).
     #[inline(always)]
     pub unsafe fn stage(&mut self, request: &Request, data: Data<'_>) {
-        let request = self.with_standing_flags(request);
-        self.last = self.next;
-        match request.as_block(data, self.next, self.queue) {
-            // SAFETY: the caller guarantees room.
-            Some((block, units)) => unsafe { self.store_block(&block, units) },
+        match self.encode(request, data) {
+            // SAFETY: passed on to the caller.
+            Some(wqe) => unsafe { self.stage_short(wqe) },
             // SAFETY: as above.
-            None => unsafe { self.store_long(request, data) },
+            None => unsafe { self.store_long(self.with_standing_flags(request), data) },
         }
+    }
+
+    /// [Stages](Self::stage) a WQE that has been [encoded](Self::encode).
+    ///
+    /// # Safety
+    /// As for [`post_short`](Self::post_short).
+    #[inline(always)]
+    pub unsafe fn stage_short(&mut self, wqe: ShortWqe) {
+        // SAFETY: the caller guarantees room.
+        unsafe { self.store_block(wqe) };
+        self.last = wqe.counter;
     }
 
     /// Announces all staged WQEs with one plain doorbell.
@@ -173,15 +215,15 @@ impl SendQueue {
     /// # Safety
     /// The ring has room for a block.
     #[inline(always)]
-    unsafe fn store_block(&mut self, block: &Block, units: usize) {
-        let slot = self.block(self.next).cast::<[u64; 2]>();
+    unsafe fn store_block(&mut self, ShortWqe { block, units, counter }: ShortWqe) {
+        let slot = self.block(counter).cast::<[u64; 2]>();
         for (index, unit) in block.as_chunks().0.iter().enumerate() {
             if index < units {
                 // SAFETY: the unit is inside a block that the device is not reading.
                 unsafe { slot.add(index).write(*unit) };
             }
         }
-        self.next = self.next.plus(1);
+        self.next = counter.plus(1);
     }
 
     /// # Safety

@@ -121,7 +121,7 @@ impl SharedReceiveQueue {
         // SAFETY: the entry is free, the list's length has been checked, the completion queue's room is reserved,
         // and the slot owns the memory in place of `into` until the receive has completed.
         unsafe {
-            self.slots.fill(Record { id, buffer: into.held(), counter, operation: Operation::Receive });
+            self.slots.fill(counter.get(), Record { id, buffer: into.held(), operation: Operation::Receive });
             self.ring.post(into.segments());
         }
         Ok(())

@@ -32,6 +32,8 @@ pub struct Request {
 
 /// The data of a send WQE. Empty segments are left out.
 #[derive(Debug, Clone, Copy)]
+// A wide tag keeps a segment aligned, so that it is moved as words.
+#[repr(u64)]
 pub enum Data<'a> {
     /// Registered memory.
     Segment(DataSegment),

@@ -39,7 +39,8 @@ pub struct Completion {
     qp_number: u32,
     len: u32,
     immediate: u32,
-    operation: Operation,
+    /// As its code: were it the enum, `Option` would keep its tag here, and every poll would test that.
+    operation: u8,
     cqe_opcode: u8,
     // These stay as the device wrote them, so that a caller that does not look at them does not pay for them.
     timestamp: U64,
@@ -67,7 +68,7 @@ impl Completion {
             qp_number: tracker.qp_number,
             len: cqe.len.get(),
             immediate: cqe.immediate.get(),
-            operation: record.operation,
+            operation: record.operation.code(),
             cqe_opcode: cqe.opcode(),
             timestamp: cqe.timestamp,
             flags_and_source: cqe.flags_and_source,
@@ -123,14 +124,14 @@ impl Completion {
         if self.cqe_opcode == Opcode::ReceivedWriteWithImmediate.code() {
             Operation::ReceiveWrite
         } else {
-            self.operation
+            Operation::from_code(self.operation).unwrap_or(Operation::Send)
         }
     }
 
     /// Whether it comes from the receive queue.
     #[inline(always)]
     pub fn is_receive(&self) -> bool {
-        self.operation == Operation::Receive
+        self.operation == Operation::Receive.code()
     }
 
     /// How many bytes the peer sent, or wrote with an immediate. It is 0 for anything but a successful receive.
@@ -183,7 +184,7 @@ impl Completion {
     pub fn check(&self) -> Result<()> {
         match &self.failure {
             None => Ok(()),
-            Some(failure) => Err(failure.describe(self.operation, self.id)),
+            Some(failure) => Err(failure.describe(self.operation(), self.id)),
         }
     }
 

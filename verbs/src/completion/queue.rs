@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use bareverbs_mlx5::Next;
 use bareverbs_mlx5::cqe::{Cqe, Opcode};
 use bareverbs_uverbs::abi::verbs::{CqModeration, cq_create_flag};
 use bareverbs_uverbs::{CompletionChannel, CqRequest, Process};
@@ -120,14 +121,13 @@ impl CompletionQueue {
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
         if let CqRing::Mlx5(ring) = &mut self.ring {
-            match ring.peek() {
-                Some(cqe) if cqe.is_plain_success() && self.process.is_current() => {
+            match ring.classify() {
+                Next::PlainSuccess(cqe) => {
                     // SAFETY: the CQE is consumed only after the last use of the tracker, whose consumer is
                     // this queue.
                     if let Some(tracker) = unsafe { self.table.tracker(cqe, cqe.opcode() != 0) }
-                        // SAFETY: as above.
-                        && let Some(oldest) = unsafe { tracker.oldest() }
-                        && oldest.counter() == cqe.counter()
+                        // SAFETY: as above, and the device has reported the counter.
+                        && let Some(oldest) = unsafe { tracker.oldest_at(cqe.counter()) }
                     {
                         let completion = Completion::succeeded(oldest.take(), tracker, cqe);
                         // SAFETY: the entry has been seen.
@@ -135,7 +135,7 @@ impl CompletionQueue {
                         return Some(completion);
                     }
                 }
-                None if !ring.idle() => return None,
+                Next::Nothing if !ring.idle() || ring.peek().is_none() => return None,
                 _ => {}
             }
         }

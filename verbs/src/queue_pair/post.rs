@@ -6,8 +6,8 @@ use std::mem::ManuallyDrop;
 
 use bareverbs_mlx5::wqe::flag;
 
-use crate::provider::Address;
-use crate::work::{Poster, Record};
+use crate::provider::{Address, QpRings};
+use crate::work::{Parts, Poster, Record};
 use crate::{Operation, PostError, QpState, QueuePair, Refusal, Request, Sink, Source};
 
 impl QueuePair {
@@ -34,6 +34,28 @@ impl QueuePair {
     /// Posts a receive, which the peer's next send or write with immediate uses up.
     #[inline(always)]
     pub fn post_receive<P: Sink>(&mut self, id: u64, into: P) -> Result<(), PostError<P>> {
+        if self.process.is_current()
+            && !self.receives.is_at_limit()
+            && let QpRings::Mlx5(qp) = &mut self.rings
+            && let &[segment] = into.segments()
+            && !segment.is_empty()
+            && into.check(&self.receive_limits).and(into.check_as_sink(&self.receive_limits)).is_ok()
+        {
+            // SAFETY: as in `post_receive_in_general`.
+            unsafe {
+                let record =
+                    Record { id, buffer: ManuallyDrop::new(into).held(), operation: Operation::Receive };
+                self.receives.push(qp.receive.next_counter(), record);
+                qp.receive.post(&[segment]);
+            }
+            return Ok(());
+        }
+        self.post_receive_in_general(id, into)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn post_receive_in_general<P: Sink>(&mut self, id: u64, into: P) -> Result<(), PostError<P>> {
         if let Err(refusal) = self.admit_receive(&into) {
             return Err(PostError::new(refusal, into));
         }
@@ -41,7 +63,7 @@ impl QueuePair {
         let record = |counter| {
             // SAFETY: there is room, and `into` is forgotten before the device can complete the request.
             unsafe {
-                self.receives.push(Record { id, buffer: into.held(), counter, operation: Operation::Receive })
+                self.receives.push(counter, Record { id, buffer: into.held(), operation: Operation::Receive })
             }
         };
         // SAFETY: the state, the room and the list's length have been checked, the completion queue's room is
@@ -62,9 +84,36 @@ impl QueuePair {
         self.receives.room()
     }
 
+    /// The common case, with nothing in it that could make the compiler keep the request in memory.
     #[inline(always)]
     fn enqueue<P: Source>(&mut self, request: Request<P>, ring: bool) -> Result<(), PostError<P>> {
-        self.enqueue_to(None, request, ring)
+        if !self.sends.is_at_limit()
+            && let QpRings::Mlx5(qp) = &mut self.rings
+            && let Some(wqe) = qp.send.encode(&request.wqe, request.payload.data())
+            && request.check(&self.send_limits).is_ok()
+        {
+            let Request { id, operation, payload, .. } = request;
+            // SAFETY: as in `enqueue_to`.
+            unsafe {
+                self.sends
+                    .push(wqe.counter(), Record { id, buffer: ManuallyDrop::new(payload).held(), operation });
+                if ring { qp.send.post_short(wqe) } else { qp.send.stage_short(wqe) }
+            }
+            return Ok(());
+        }
+        let (parts, payload) = request.into_parts();
+        self.enqueue_in_general(parts, payload, ring)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn enqueue_in_general<P: Source>(
+        &mut self,
+        parts: Parts,
+        payload: P,
+        ring: bool,
+    ) -> Result<(), PostError<P>> {
+        self.enqueue_to(None, Request::from_parts(parts, payload), ring)
     }
 
     /// Whether there is an address is known wherever this is inlined.
@@ -93,7 +142,7 @@ impl QueuePair {
         let payload = ManuallyDrop::new(payload);
         let record = |counter| {
             // SAFETY: there is room, and `payload` is forgotten before the device can complete the request.
-            unsafe { self.sends.push(Record { id, buffer: payload.held(), counter, operation }) }
+            unsafe { self.sends.push(counter, Record { id, buffer: payload.held(), operation }) }
         };
         // SAFETY: the process, the state, the room and the sizes have been checked, the completion queue's
         // room is reserved, and the tracker owns the memory until the request has completed.

@@ -77,7 +77,7 @@ impl QueuePair {
             KeyChange::Invalidate { .. } => Operation::Invalidate,
         };
         // SAFETY: there is room.
-        let record = |counter| unsafe { self.sends.push(Record::for_window(id, hold, counter, operation)) };
+        let record = |counter| unsafe { self.sends.push(counter, Record::for_window(id, hold, operation)) };
         // SAFETY: passed on to the caller.
         unsafe { self.rings.change_key(change, flags, record) };
         // The next request leaves the fast path, and gets its fence there.

@@ -12,6 +12,7 @@ pub(crate) use payload::sealed::Payload;
 pub use payload::{Gather, RawSegment, Sink, Source};
 pub use refusal::{PostError, Refusal};
 pub(crate) use registry::{Lease, Owner, Registry, Table};
+pub(crate) use request::Parts;
 pub use request::Request;
 pub(crate) use shared_slots::SharedSlots;
 pub(crate) use tracker::{Poster, Record, Tracker};

@@ -62,10 +62,12 @@ impl Registry {
     pub(crate) const MAX_DEPTH: u32 = 1 << 15;
 
     pub(crate) fn new() -> Result<Self> {
-        Ok(Self {
-            entries: Mapping::anonymous(Self::CAPACITY * size_of::<Entry>())?,
-            indices: Mutex::default(),
-        })
+        let entries = Mapping::anonymous(Self::CAPACITY * size_of::<Entry>())?;
+        // A forked child finds no tracker, which takes it off the poller's fast path at no cost to the parent.
+        // Where an emulator lacks this advice, a child may take its own copies of completions that were waiting.
+        // SAFETY: the advice changes nothing in this process, and all zeros is an empty table.
+        unsafe { libc::madvise(entries.start().as_ptr().cast(), entries.size(), libc::MADV_WIPEONFORK) };
+        Ok(Self { entries, indices: Mutex::default() })
     }
 
     /// A view of the entries, which must not outlive the registry.

@@ -145,6 +145,44 @@ impl<P: Source> Request<P> {
     }
 }
 
+/// A request but for its payload, in another layout. Handing this to an out-of-line function, and not the request
+/// itself, lets the compiler store it on that path alone.
+pub(crate) struct Parts {
+    numbers: [u64; 5],
+    keys: [u32; 2],
+    flags: u8,
+    opcode: Opcode,
+    operation: Operation,
+}
+
+impl<P> Request<P> {
+    #[inline(always)]
+    pub(crate) fn into_parts(self) -> (Parts, P) {
+        let wqe::Request { opcode, flags, immediate, remote, atomic, .. } = self.wqe;
+        let numbers =
+            [self.id, self.remote_len, remote.address.get(), atomic.swap_or_add.get(), atomic.compare.get()];
+        (
+            Parts { numbers, keys: [remote.rkey.get(), immediate], flags, opcode, operation: self.operation },
+            self.payload,
+        )
+    }
+
+    #[inline(always)]
+    pub(crate) fn from_parts(parts: Parts, payload: P) -> Self {
+        let Parts {
+            numbers: [id, remote_len, address, operand, compare],
+            keys: [rkey, immediate],
+            flags,
+            opcode,
+            operation,
+        } = parts;
+        let mut wqe = wqe::Request::new(opcode);
+        (wqe.flags, wqe.immediate, wqe.remote) = (flags, immediate, RemoteAddress::new(address, rkey));
+        wqe.atomic = wqe::Atomic { swap_or_add: operand.into(), compare: compare.into() };
+        Self { wqe, operation, id, remote_len, payload }
+    }
+}
+
 impl<P: Sink> Request<P> {
     /// Fills `into` from the start of `from`.
     #[inline(always)]

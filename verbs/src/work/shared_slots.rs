@@ -40,8 +40,8 @@ impl SharedSlots {
     /// # Safety
     /// The caller is the only poster, and the slot is new or has been reported as [emptied](Self::emptied).
     #[inline]
-    pub(crate) unsafe fn fill(&self, record: Record) {
-        let slot = &self.slots[usize::from(record.counter.get())];
+    pub(crate) unsafe fn fill(&self, index: u16, record: Record) {
+        let slot = &self.slots[usize::from(index)];
         // SAFETY: the poller does not look at the record before `filled` says so.
         unsafe { slot.record.get().write(Some(record)) };
         slot.filled.store(true, Ordering::Release);

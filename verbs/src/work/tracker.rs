@@ -23,25 +23,20 @@ use crate::{AnyBuffer, Operation};
 const FIRST_SEQUENCE: u32 = u32::MAX - 99;
 
 /// What is remembered of a request.
-#[repr(C)]
 pub(crate) struct Record {
     pub(crate) id: u64,
     pub(crate) buffer: Option<AnyBuffer>,
-    /// The position of its WQE, which its CQE names. That of a request for a window is [disguised](DISGUISE).
-    pub(crate) counter: WqeCounter,
+
     pub(crate) operation: Operation,
 }
 
-/// Added to a counter, it yields one that no CQE names while that request is the oldest, since no ring holds
-/// more than half the counter's range. So the poller's fast path passes the request on at no cost to others.
-const DISGUISE: u16 = 1 << 15;
-
 impl Record {
     /// The record of a bind or an invalidation.
-    pub(crate) fn for_window(id: u64, hold: WindowHold, counter: WqeCounter, operation: Operation) -> Self {
-        Self { id, buffer: Some(AnyBuffer::new(hold)), counter: counter.plus(DISGUISE), operation }
+    pub(crate) fn for_window(id: u64, hold: WindowHold, operation: Operation) -> Self {
+        Self { id, buffer: Some(AnyBuffer::new(hold)), operation }
     }
 
+    #[inline(always)]
     fn is_for_window(&self) -> bool {
         matches!(self.operation, Operation::Bind | Operation::Invalidate)
     }
@@ -61,9 +56,27 @@ impl Record {
 
 #[repr(C, align(32))]
 struct Slot {
-    record: UnsafeCell<MaybeUninit<Record>>,
-    /// One more than the sequence number of the request in `record`.
+    request: UnsafeCell<MaybeUninit<(u64, Option<AnyBuffer>)>>,
+    operation: UnsafeCell<Operation>,
+    /// One more than the sequence number of the request.
     filled: AtomicU32,
+    /// The position of its WQE, with [`NOT_PLAIN`] where the poller's fast path must pass it on.
+    position: AtomicU32,
+}
+
+/// Makes a slot's position differ from every counter that a CQE can name.
+const NOT_PLAIN: u32 = 1 << u16::BITS;
+
+impl Slot {
+    /// # Safety
+    /// The slot is filled, and is not read again before it has been filled anew.
+    #[inline(always)]
+    unsafe fn read(&self) -> Record {
+        // SAFETY: passed on to the caller.
+        let ((id, buffer), operation) =
+            unsafe { ((*self.request.get()).assume_init_read(), *self.operation.get()) };
+        Record { id, buffer, operation }
+    }
 }
 
 const _: () = assert!(size_of::<Slot>() == 32);
@@ -94,7 +107,9 @@ impl Tracker {
     ) -> (Arc<Self>, Poster) {
         let count = depth.next_power_of_two();
         let empty = |_| Slot {
-            record: UnsafeCell::new(MaybeUninit::uninit()),
+            request: UnsafeCell::new(MaybeUninit::uninit()),
+            operation: UnsafeCell::new(Operation::Send),
+            position: AtomicU32::new(NOT_PLAIN),
             filled: AtomicU32::new(FIRST_SEQUENCE),
         };
         let tracker = Arc::new(Self {
@@ -124,15 +139,27 @@ impl Tracker {
     /// The caller is the only consumer until it has dropped the result.
     #[inline(always)]
     pub(crate) unsafe fn oldest(&self) -> Option<Oldest<'_>> {
+        let oldest = self.at_tail();
+        (oldest.slot.filled.load(Ordering::Acquire) == oldest.next_tail).then_some(oldest)
+    }
+
+    /// The oldest request, if its WQE is at `counter` and it needs no more than to be reported.
+    ///
+    /// # Safety
+    /// As for [`oldest`](Self::oldest), and the device has reported `counter` for this work queue. So a request
+    /// is in flight, and the slot at the tail is filled, unless the queue's requests are kept elsewhere.
+    #[inline(always)]
+    pub(crate) unsafe fn oldest_at(&self, counter: WqeCounter) -> Option<Oldest<'_>> {
+        let oldest = self.at_tail();
+        (oldest.slot.position.load(Ordering::Acquire) == u32::from(counter.get())).then_some(oldest)
+    }
+
+    #[inline(always)]
+    fn at_tail(&self) -> Oldest<'_> {
         let tail = self.tail.load(Ordering::Relaxed);
         // SAFETY: the mask keeps the index inside the slice.
         let slot = unsafe { self.slots.get_unchecked((tail & self.mask) as usize) };
-        let next_tail = tail.wrapping_add(1);
-        (slot.filled.load(Ordering::Acquire) == next_tail).then_some(Oldest {
-            tracker: self,
-            slot,
-            next_tail,
-        })
+        Oldest { tracker: self, slot, next_tail: tail.wrapping_add(1) }
     }
 }
 
@@ -154,25 +181,17 @@ pub(crate) struct Oldest<'a> {
 }
 
 impl Oldest<'_> {
-    #[inline(always)]
-    pub(crate) fn counter(&self) -> WqeCounter {
-        // SAFETY: the slot is filled, and the poster leaves it alone until the tail has passed it.
-        unsafe { (*self.slot.record.get()).assume_init_ref().counter }
-    }
-
-    /// The position of its WQE, undisguised.
+    /// The position of its WQE, which its CQE names.
     #[inline]
     pub(crate) fn position(&self) -> WqeCounter {
-        // SAFETY: as in `counter`.
-        let record = unsafe { (*self.slot.record.get()).assume_init_ref() };
-        record.counter.plus(if record.is_for_window() { DISGUISE } else { 0 })
+        WqeCounter::new(self.slot.position.load(Ordering::Relaxed) as u16)
     }
 
     /// Takes the record, and gives its slot back to the poster.
     #[inline(always)]
     pub(crate) fn take(self) -> Record {
-        // SAFETY: as in `counter`; moving the tail keeps the record from being read twice.
-        let record = unsafe { (*self.slot.record.get()).assume_init_read() };
+        // SAFETY: the slot is filled, and the poster leaves it alone until the tail has passed it.
+        let record = unsafe { self.slot.read() };
         self.tracker.tail.store(self.next_tail, Ordering::Release);
         record
     }
@@ -224,14 +243,19 @@ impl Poster {
     /// # Safety
     /// There is [room](Self::room).
     #[inline(always)]
-    pub(crate) unsafe fn push(&mut self, record: Record) {
+    pub(crate) unsafe fn push(&mut self, counter: WqeCounter, record: Record) {
+        let position = u32::from(counter.get()) | if record.is_for_window() { NOT_PLAIN } else { 0 };
         // SAFETY: the mask keeps the index inside the slice.
         let slot = unsafe { self.slots.add((self.head & self.mask) as usize).as_ref() };
         let head = self.head.wrapping_add(1);
         self.head = head;
         // SAFETY: there is room, so the poller has taken this slot's last record and will not look at the
-        // new one before `filled` says so.
-        unsafe { (*slot.record.get()).write(record) };
+        // new one before `position` or `filled` says so.
+        unsafe {
+            (*slot.request.get()).write((record.id, record.buffer));
+            *slot.operation.get() = record.operation;
+        }
+        slot.position.store(position, Ordering::Release);
         slot.filled.store(head, Ordering::Release);
     }
 }

@@ -21,7 +21,7 @@ impl Poster {
             let slot = &self.tracker.slots[(sequence & self.mask) as usize];
             slot.filled.store(sequence, Ordering::Relaxed);
             // SAFETY: the slot was filled, and now reads as empty.
-            unsafe { (*slot.record.get()).assume_init_read() }
+            unsafe { slot.read() }
         };
         let records = (0..self.head.wrapping_sub(first)).map(take).collect();
         self.head = first;
