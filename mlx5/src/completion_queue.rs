@@ -12,6 +12,8 @@ use crate::backing::Backing;
 use crate::cqe::{Cqe, Entry, NEVER_WRITTEN, op_own};
 use crate::placement::{Placement, Purpose};
 use crate::record::{Record, Word};
+#[cfg(feature = "trace")]
+use crate::trace;
 use crate::uar::Location;
 use crate::{Context, CqIndex, Error, Result, barrier, mmio};
 
@@ -278,6 +280,10 @@ impl CompletionQueue {
     /// [`peek`](Self::peek) has returned it.
     #[inline(always)]
     pub unsafe fn consume(&mut self) {
+        #[cfg(feature = "trace")]
+        if trace::is_on() {
+            trace::completion(self);
+        }
         let consumer = self.consumer.plus(1);
         self.consumer = consumer;
         barrier::from_device();
@@ -314,6 +320,12 @@ impl CompletionQueue {
         // SAFETY: the register is mapped and aligned.
         unsafe { mmio::write_word(register, word.to_be()) };
         barrier::flush_writes();
+        #[cfg(feature = "trace")]
+        if trace::is_on() {
+            trace::Step::on(memory.number)
+                .add(trace::Kind::Arm, self.consumer.get(), &word.to_be_bytes())
+                .write();
+        }
         if let Some(attendant) = &self.attendant {
             attendant.doorbell(register.as_ptr().expose_provenance(), word.to_be_bytes(), size_of::<u64>());
         }

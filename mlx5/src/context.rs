@@ -24,6 +24,8 @@ pub struct Context {
 impl Context {
     /// Negotiates a context with dynamic UARs and version 1 CQEs.
     pub fn open(file: Arc<dyn DeviceFile>) -> Result<Self> {
+        #[cfg(feature = "trace")]
+        crate::trace::start()?;
         let request = abi::AllocContext {
             // Dynamic UARs make these two meaningless, but the kernel still checks them against each other.
             total_num_bfregs: 16,

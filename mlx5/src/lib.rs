@@ -39,6 +39,8 @@ mod record;
 mod send_queue;
 mod shared_receive_queue;
 mod sizing;
+#[cfg(feature = "trace")]
+pub mod trace;
 pub mod uar;
 pub mod wqe;
 

@@ -134,6 +134,8 @@ pub(crate) struct QpMemory {
     pub(crate) register: Register,
     pub(crate) geometry: Geometry,
     pub(crate) number: u32,
+    #[cfg(feature = "trace")]
+    pub(crate) addressing: Addressing,
     _domain: Arc<Object>,
     _completion_queues: [CqHandle; 2],
     _shared_receives: Option<SrqHandle>,
@@ -264,6 +266,8 @@ impl QueuePair {
             register,
             geometry,
             number,
+            #[cfg(feature = "trace")]
+            addressing: options.transport.addressing(),
             _domain: Arc::clone(domain),
             _completion_queues: [send_cq.clone(), receive_cq.clone()],
             _shared_receives: shared_receives.cloned(),

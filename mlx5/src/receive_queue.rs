@@ -3,6 +3,8 @@
 use std::ptr::NonNull;
 
 use crate::record::Word;
+#[cfg(feature = "trace")]
+use crate::trace;
 use crate::wqe::{DataSegment, UNIT_BYTES};
 use crate::{QpHandle, WqeCounter, barrier};
 
@@ -65,6 +67,10 @@ impl ReceiveQueue {
         let entry = unsafe { self.ring.add(offset) }.cast::<DataSegment>();
         // SAFETY: the caller guarantees that the segments fit an entry that the device is not reading.
         unsafe { write_list(entry, self.stride, segments) };
+        #[cfg(feature = "trace")]
+        if trace::is_on() {
+            trace::receive(trace::Kind::Receive, self.owner.number(), self.next.get(), segments);
+        }
         self.next = next;
         barrier::to_device();
         self.record.store(next.get().into());

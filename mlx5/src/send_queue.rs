@@ -3,6 +3,8 @@
 pub(crate) mod deferred;
 
 mod staging;
+#[cfg(feature = "trace")]
+mod traced;
 
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -53,6 +55,9 @@ pub struct SendQueue {
     half_bytes: usize,
     blueflame: bool,
     attendant: Option<Arc<dyn Attendant>>,
+    /// Where the first WQE that is not in the trace begins.
+    #[cfg(feature = "trace")]
+    traced: WqeCounter,
     owner: QpHandle,
 }
 
@@ -77,6 +82,8 @@ impl SendQueue {
             half_bytes: memory.register.half_bytes,
             blueflame: memory.register.blueflame,
             attendant: memory.object.attendant(),
+            #[cfg(feature = "trace")]
+            traced: WqeCounter::default(),
             owner: owner.clone(),
         }
     }
@@ -194,6 +201,10 @@ impl SendQueue {
     /// Forgets every WQE, as the device does in a reset. The BlueFlame halves keep their turn.
     pub(crate) fn restart(&mut self) {
         self.next = WqeCounter::default();
+        #[cfg(feature = "trace")]
+        {
+            self.traced = self.next;
+        }
         self.record.store(0);
     }
 
@@ -305,6 +316,10 @@ impl SendQueue {
         self.register =
             unsafe { NonNull::new_unchecked(used.as_ptr().map_addr(|half| half ^ self.half_bytes)) };
         barrier::flush_writes();
+        #[cfg(feature = "trace")]
+        if crate::trace::is_on() {
+            self.trace_doorbell(first_word, len);
+        }
         if let Some(attendant) = &self.attendant {
             attendant.doorbell(used.as_ptr().expose_provenance(), first_word.to_ne_bytes(), len);
         }

@@ -12,6 +12,8 @@ use zerocopy::big_endian::U16;
 use crate::backing::Backing;
 use crate::receive_queue::write_list;
 use crate::record::{Record, Word};
+#[cfg(feature = "trace")]
+use crate::trace;
 use crate::wqe::{DataSegment, UNIT_BYTES};
 use crate::{Context, Error, Result, WqeCounter, abi, barrier};
 
@@ -137,6 +139,10 @@ impl SharedReceiveQueue {
     /// - The device may write their memory until the WQE has completed.
     #[inline(always)]
     pub unsafe fn post(&mut self, segments: &[DataSegment]) {
+        #[cfg(feature = "trace")]
+        if trace::is_on() {
+            trace::receive(trace::Kind::SharedReceive, self.handle.number(), self.head, segments);
+        }
         // SAFETY: the head is an entry of the ring that the device is not reading, and the segments fit it.
         unsafe {
             let entry = self.entry(self.head);

@@ -9,6 +9,7 @@ mod rdmo_worker;
 mod selftest;
 mod softnic;
 mod text;
+mod trace;
 mod units;
 
 use std::process::ExitCode;
@@ -76,6 +77,8 @@ enum Command {
     /// Print every field of a WQE or a CQE
     #[command(subcommand)]
     Decode(decode::Arguments),
+    /// Print what a program recorded under BAREVERBS_TRACE, or export a timeline
+    Trace(trace::Arguments),
 }
 
 /// A mistake on the command line that the parser cannot see. The status is 2.
@@ -98,6 +101,7 @@ fn main() -> ExitCode {
         Command::Selftest(args) => selftest::run(&common, &args),
         Command::RdmoWorker(args) => rdmo_worker::run(&common, &args),
         Command::Softnic(command) => softnic::run(command),
+        Command::Trace(arguments) => trace::run(&common, &arguments),
         Command::Doctor => doctor::run(&common),
         Command::Counters(arguments) => counters::run(&common, &arguments),
         Command::Decode(arguments) => decode::run(&common, &arguments),

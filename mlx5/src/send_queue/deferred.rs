@@ -74,6 +74,11 @@ impl SendQueue {
         let offset = self.turn();
         self.set_turn(offset ^ self.half_bytes);
         barrier::to_device();
+        #[cfg(feature = "trace")]
+        if crate::trace::is_on() {
+            // SAFETY: the block is in the ring, which only this thread writes.
+            self.trace_doorbell(unsafe { self.block(last).cast::<u64>().read() }, 0);
+        }
         Some(Doorbell {
             record: u32::from(self.next.get()).to_be(),
             // SAFETY: the block is in the ring, which only this thread writes.
@@ -91,6 +96,10 @@ impl SendQueue {
     /// The mark is of this queue, since its last reset. Nothing after it has been or will be announced.
     pub unsafe fn rewind(&mut self, mark: SendMark) {
         self.next = mark.next;
+        #[cfg(feature = "trace")]
+        if self.traced.is_after(mark.next) {
+            self.traced = mark.next;
+        }
         self.set_turn(mark.turn);
     }
 

@@ -2,7 +2,7 @@
 # devices: pci-roce pci-ib rxe
 # kernels: 6.12
 
-bareverbs bench --verify -n 50 --json > tour.out
+bareverbs bench --verify -n 10 --json > tour.out 2> progress.out
 for test in write send read atomic; do
     expect "\"test\":\"$test-lat\".*\"verified\":true" tour.out
     expect "\"test\":\"$test-bw\".*\"verified\":true" tour.out

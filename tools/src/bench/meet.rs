@@ -73,6 +73,7 @@ impl OwnPeer {
         command.args(local.ib_port.map(|port| format!("--ib-port={port}")));
         command.args(local.gid_index.map(|index| format!("--gid-index={index}")));
         command.args(local.use_hugepages.then_some("--use-hugepages"));
+        command.args(local.use_cuda.map(|gpu| format!("--use-cuda={gpu}")));
         let pins = local.pin.iter().cycle().skip(threads as usize).take(local.pin.len());
         command.args(pins.map(|cpu| format!("--pin={cpu}")));
         // Its failures come over the connection.

@@ -138,6 +138,10 @@ impl Arguments {
 }
 
 fn lead(common: &Common, mut arguments: Arguments, test: Option<&Test>) -> Result<()> {
+    if arguments.plan.transport() == bareverbs::Transport::Ud && arguments.plan.mtu.is_none() {
+        // It bounds the sizes.
+        arguments.plan.mtu = Some(arguments.local.port(&common.open_device()?)?.mtu.bytes().into());
+    }
     let plan = &arguments.plan;
     let agenda = test.map_or_else(|| Agenda::tour(plan), |test| Agenda::of(test, plan)).map_err(Usage)?;
     let device = common.open_device()?;

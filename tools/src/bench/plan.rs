@@ -164,11 +164,26 @@ impl Plan {
     /// The sizes at which `test` runs.
     pub fn sizes(&self, test: &Test) -> Vec<u64> {
         match &self.size[..] {
-            _ if self.all => {
-                (1..=23).map(|shift| 1 << shift).filter(|size| test.sizes.contains(size)).collect()
-            }
-            [] => vec![test.default_size],
+            _ if self.all => (1..=23)
+                .map(|shift| 1 << shift)
+                .filter(|size| test.sizes.contains(size) && *size <= self.largest())
+                .collect(),
+            [] => vec![test.default_size.min(self.largest())],
             sizes => sizes.to_vec(),
+        }
+    }
+
+    /// The longest message of the transport.
+    fn largest(&self) -> u64 {
+        if self.connection == Some(Transport::Ud) { self.mtu.unwrap_or(4096) } else { u64::MAX }
+    }
+
+    pub fn transport(&self) -> bareverbs::Transport {
+        match self.connection {
+            None | Some(Transport::Rc) => bareverbs::Transport::Rc,
+            Some(Transport::Uc) => bareverbs::Transport::Uc,
+            Some(Transport::Ud) => bareverbs::Transport::Ud,
+            Some(Transport::Dc) => bareverbs::Transport::Dc,
         }
     }
 
@@ -211,6 +226,27 @@ impl Plan {
             .read_depth(self.outs)
     }
 
+    fn check_transport(&self, test: &Test, size: u64) -> Result<()> {
+        let (transport, is_send) = (self.transport(), test.name.starts_with("send"));
+        let has_verb = match self.connection {
+            Some(Transport::Ud) => is_send,
+            Some(Transport::Uc) => is_send || test.name.starts_with("write"),
+            _ => true,
+        };
+        ensure!(has_verb, "--connection {transport} cannot carry {}", test.name);
+        ensure!(!self.rdma_cm || transport == bareverbs::Transport::Rc, "--rdma-cm connects only RC");
+        ensure!(
+            transport.is_reliable() || !(is_send && self.bidirectional),
+            "--bidirectional does not apply to sends on {transport}"
+        );
+        ensure!(
+            transport.is_reliable() || self.qp_timeout.is_none(),
+            "--qp-timeout does not apply to {transport}"
+        );
+        ensure!(size <= self.largest(), "a datagram is one packet, of at most {} bytes", self.largest());
+        Ok(())
+    }
+
     /// Checks that `test` takes these options, and that running it at `size` stays within the limits.
     pub fn check(&self, test: &Test, size: u64) -> Result<()> {
         self.refuse_all_but(&[&UNIVERSAL, &test.options.concat()], test.name)?;
@@ -248,10 +284,7 @@ impl Plan {
             self.duration.is_none_or(|duration| !duration.is_zero() && duration <= MAX_DURATION),
             "--duration must be more than 0, and at most a day"
         );
-        ensure!(
-            self.connection.is_none_or(|transport| transport == Transport::Rc),
-            "--connection: only RC can be measured"
-        );
+        self.check_transport(test, size)?;
         let given = self.given();
         if let Some(name) = PATH_BY_HAND.iter().find(|&&name| self.rdma_cm && given.contains_key(name)) {
             bail!("--{name} does not apply with --rdma-cm, which chooses the path; --tos steers that");

@@ -44,7 +44,7 @@ impl Agenda {
 
     /// Latency, message rate and bandwidth, in about ten seconds.
     pub fn tour(plan: &Plan) -> Result<Self> {
-        let taken = ["iters", "duration", "warm-up", "verify", "threads", "connection", "rdma-cm", "tos"];
+        let taken = ["iters", "duration", "warm-up", "verify", "threads", "rdma-cm", "tos"];
         plan.refuse_all_but(&[&taken, catalog::PATH_OPTIONS], "the tour; name a test")?;
         let stops: [(&[Test], u64, Option<u32>); 4] = [
             (&[WRITE_LAT, SEND_LAT, READ_LAT, ATOMIC_LAT], 8, None),
@@ -129,6 +129,7 @@ impl Session<'_> {
         for (index, order) in agenda.orders.iter().enumerate() {
             report.progress(index, agenda.orders.len(), &order.test, order.size);
             let (test, run) = (catalog::find(&order.test)?, self.run(order, true));
+            self.local.check_taken_by(test)?;
             let counters = self.local.watch_counters(self.device)?;
             let mut measurements = run.on_threads(self.control, test.client)?.into_iter();
             let first = measurements.next().context("no thread has run")?;
@@ -148,6 +149,7 @@ impl Session<'_> {
         client.barrier()?;
         for order in &agenda.orders {
             let test = catalog::find(&order.test)?;
+            self.local.check_taken_by(test)?;
             let counters = self.local.watch_counters(self.device)?;
             self.run(order, false).on_threads(self.control, test.server)?;
             client.send(&())?;

@@ -12,6 +12,7 @@ use clap::Args;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::{Pid, SysconfVar, sysconf};
 
+use super::catalog::Test;
 use super::control::{Control, Interruption, Lane};
 use super::meter::Schedule;
 use super::patience::Patience;
@@ -57,8 +58,22 @@ pub struct Local {
 impl Local {
     pub fn check(&self) -> Result<()> {
         ensure!((1..=86_400).contains(&self.timeout.as_secs()), "--timeout must be from a second to a day");
-        ensure!(!self.use_hugepages, "--use-hugepages: the benchmarks use ordinary pages");
-        ensure!(self.use_cuda.is_none(), "--use-cuda: the benchmarks use the host's memory");
+        ensure!(
+            !self.use_hugepages || self.use_cuda.is_none(),
+            "--use-hugepages and --use-cuda exclude each other"
+        );
+        Ok(())
+    }
+
+    /// Fails if an option on memory was given that `test` does not honour.
+    pub fn check_taken_by(&self, test: &Test) -> Result<()> {
+        for (name, given) in [("use-hugepages", self.use_hugepages), ("use-cuda", self.use_cuda.is_some())] {
+            ensure!(
+                !given || test.options.concat().contains(&name),
+                "--{name} does not apply to {}",
+                test.name
+            );
+        }
         Ok(())
     }
 

@@ -30,6 +30,13 @@ fn options_take_effect_and_every_byte_still_arrives() {
         ("send-bw -n 100 -R -q 2", 200, "rdma_cm", "true"),
         ("read-bw -n 300 -s 1000 -o 2 -l 128 -Q 128", 300, "read_depth", "2"),
         ("atomic-bw -n 300 -A CMP_AND_SWAP", 300, "atomic", "\"compare-and-swap\""),
+        ("write-bw -n 200 -s 3000 -c UC", 200, "transport", "\"UC\""),
+        ("send-bw -n 500 -s 3000 -c uc -r 5", 500, "transport", "\"UC\""),
+        ("send-bw -n 500 -c UD -r 16 -l 4 -q 2", 1000, "transport", "\"UD\""),
+        ("send-lat -n 50 -c UD", 50, "transport", "\"UD\""),
+        ("send-bw -n 200 -s 500 -c DC -b -l 2", 400, "transport", "\"DC\""),
+        ("write-lat -n 50 -c DC", 50, "transport", "\"DC\""),
+        ("atomic-bw -n 50 -c DC", 50, "transport", "\"DC\""),
         ("write-lat -n 300 -s 1 -t 1", 300, "tx_depth", "1"),
         ("write-lat -n 20 -s 70001 --rate 5k", 20, "offered_msgs_per_s", "5000"),
         ("send-lat -n 20 -s 0 -e -r 1", 20, "events", "true"),
@@ -102,6 +109,8 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         ("write-bw -m 1500", "--mtu must be"),
         ("write-bw -s 1G -q 100", "pass the limit of 4 GiB"),
         ("write-bw -s 4x", "not a unit of size"),
+        ("read-bw -c UC", "--connection UC cannot carry read-bw"),
+        ("send-bw -c UD -m 1024 -s 2k", "a datagram is one packet, of at most 1024 bytes"),
         ("write-bw -R -m 512", "--mtu does not apply with --rdma-cm"),
         ("write-bw -a --plot nowhere/plot.svg", "cannot write in nowhere"),
         ("send-bw --perftest --listen --verify", "--verify does not apply to send-bw with --perftest"),
@@ -109,5 +118,6 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         run(&format!("bench {options}")).fails(2, reason);
     }
     run("bench write-bw -W port_xmit_data").fails(1, "--report-counters: soft0");
+    run("bench write-bw --use_cuda 0 --verify").fails(1, "--use-cuda rules out --verify");
     run("bench write-bw --pin 100000").fails(1, "there is no CPU 100000");
 }

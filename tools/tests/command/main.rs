@@ -7,3 +7,4 @@ mod doctor;
 mod rdmo;
 mod selftest;
 mod support;
+mod trace;

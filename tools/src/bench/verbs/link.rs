@@ -1,13 +1,15 @@
-//! The queues and the memory of one thread, and the one place where its requests are built.
+//! The queues of one thread, sized and connected as the plan says.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bareverbs::{
-    Access, Batch, Completion, CompletionQueue, CqOptions, Endpoint, ErrorKind, ExposedBuffer, QueuePair,
-    RawSegment, Refusal, RemoteBuffer, Request, Source, cm,
+    Access, Completion, CompletionQueue, CqOptions, DatagramQueuePair, DeviceBuffer, Endpoint, ErrorKind,
+    RemoteBuffer, Transport, cm,
 };
 
+use super::messages::{Messages, Route, Shape, allocate};
+use super::pipe::Pipe;
 use super::{Goal, Verb};
 use crate::bench::meter::Measurement;
 use crate::bench::patience::Patience;
@@ -25,119 +27,9 @@ pub const SPARE_REQUESTS: u32 = 16;
 /// How long a sleeping side takes to notice that the test is over.
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 
-/// What a request does, and how its data travels.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Shape {
-    Write,
-    WriteInline,
-    Send,
-    SendInline,
-    Read,
-    FetchAdd,
-    CompareSwap,
-}
-
-/// A queue pair or a batch on one.
-pub trait Queue {
-    fn put<P: Source>(&mut self, request: Request<P>) -> Result<(), Refusal>;
-}
-
-impl Queue for QueuePair {
-    #[inline(always)]
-    fn put<P: Source>(&mut self, request: Request<P>) -> Result<(), Refusal> {
-        self.post(request).map_err(|error| error.refusal())
-    }
-}
-
-impl Queue for Batch<'_> {
-    #[inline(always)]
-    fn put<P: Source>(&mut self, request: Request<P>) -> Result<(), Refusal> {
-        self.post(request).map_err(|error| error.refusal())
-    }
-}
-
-/// Where the messages of one queue pair lie, here and at the peer.
-#[derive(Debug, Clone, Copy)]
-pub struct Route {
-    /// The offset of the slots that this side's requests read or fill.
-    pub own: usize,
-    /// The offset of the slots that the peer's requests reach.
-    pub target: usize,
-    pub remote: RemoteBuffer,
-    pub sent: Pattern,
-    pub received: Pattern,
-}
-
-/// The messages: their shape, and the memory that holds them.
-pub struct Messages {
-    pub shape: Shape,
-    pub size: usize,
-    /// The distance from one slot to the next, and that of the first slot from the end of the last.
-    pub stride: usize,
-    pub area: usize,
-    pub verify: bool,
-    /// What travels inline, and where `--verify` builds and checks a message.
-    pub scratch: Vec<u8>,
-    pub memory: ExposedBuffer,
-    address: u64,
-    lkey: u32,
-}
-
-impl Messages {
-    #[inline(always)]
-    fn segment(&self, offset: usize, len: usize) -> RawSegment {
-        // SAFETY: the memory is never a Rust reference, and the link drops its queue pairs before it.
-        unsafe { RawSegment::new(self.address + offset as u64, len as u32, self.lkey) }
-    }
-
-    /// The slot behind the one at `slot`.
-    #[inline(always)]
-    pub fn next_slot(&self, slot: usize) -> usize {
-        if slot + self.stride == self.area { 0 } else { slot + self.stride }
-    }
-
-    pub fn is_inline(&self) -> bool {
-        matches!(self.shape, Shape::WriteInline | Shape::SendInline)
-    }
-
-    /// Posts message `number` from `slot`. Its completion's id is the count of messages up to and with it.
-    #[inline(always)]
-    pub fn post(
-        &self,
-        queue: &mut impl Queue,
-        route: &Route,
-        (number, slot): (u64, usize),
-        signalled: bool,
-    ) -> Result<(), Refusal> {
-        let (data, inline, id) = (self.segment(route.own + slot, self.size), &self.scratch[..], number + 1);
-        // A verified atomic counts in one word.
-        let is_counter = self.verify && matches!(self.shape, Shape::FetchAdd | Shape::CompareSwap);
-        let address = route.remote.address().wrapping_add(if is_counter { 0 } else { slot as u64 });
-        let remote = RemoteBuffer::new(address, u64::MAX, route.remote.rkey());
-        match self.shape {
-            Shape::Write => queue.put(Request::write(data, remote).id(id).signalled(signalled)),
-            Shape::WriteInline => queue.put(Request::write(inline, remote).id(id).signalled(signalled)),
-            Shape::Send => queue.put(Request::send(data).id(id).signalled(signalled)),
-            Shape::SendInline => queue.put(Request::send(inline).id(id).signalled(signalled)),
-            Shape::Read => queue.put(Request::read(data, remote).id(id).signalled(signalled)),
-            Shape::FetchAdd => queue.put(Request::fetch_add(data, remote, 1).id(id).signalled(signalled)),
-            Shape::CompareSwap => {
-                queue.put(Request::compare_swap(data, remote, number, id).id(id).signalled(signalled))
-            }
-        }
-    }
-
-    /// Posts a receive into `slot`, which is also its id.
-    #[inline(always)]
-    pub fn post_receive(&self, qp: &mut QueuePair, route: &Route, slot: usize) -> Result<(), Refusal> {
-        qp.post_receive(slot as u64, self.segment(route.target + slot, self.stride))
-            .map_err(|error| error.refusal())
-    }
-}
-
 /// One queue pair.
 pub struct Flow {
-    pub qp: QueuePair,
+    pub qp: Pipe,
     pub route: Route,
 }
 
@@ -172,6 +64,7 @@ pub struct Link {
     pub messages: Messages,
     pub verb: Verb,
     goal: Goal,
+    pub transport: Transport,
     pub tx_depth: u32,
     pub rx_depth: u32,
     pub post_list: u32,
@@ -185,7 +78,9 @@ impl Link {
     pub fn new(run: &Run<'_>, thread: usize, (verb, goal): (Verb, Goal), margin: usize) -> Result<Self> {
         let Run { device, plan, local, size, is_client } = *run;
         let count = plan.qp.unwrap_or(1) as usize;
-        let stride = size.max(1).next_multiple_of(CACHE_LINE);
+        let transport = plan.transport();
+        let header = if transport == Transport::Ud { DatagramQueuePair::HEADER_BYTES } else { 0 };
+        let stride = (header + size).max(1).next_multiple_of(CACHE_LINE);
         let (mut tx_depth, mut rx_depth) = (plan.tx_depth(), plan.rx_depth.unwrap_or(DEFAULT_RX_DEPTH));
         let slots = match goal {
             Goal::Latency => 1,
@@ -201,12 +96,17 @@ impl Link {
             Verb::Write if plan.verify && goal == Goal::Bandwidth => SPARE_REQUESTS,
             _ => 0,
         };
-        let inline_limit = plan.inline_size.unwrap_or(if goal == Goal::Latency { 220 } else { 28 }) as usize;
+        let default_inline = match goal {
+            _ if local.use_cuda.is_some() => 0,
+            Goal::Latency => 220,
+            Goal::Bandwidth => 28,
+        };
+        let inline_limit = plan.inline_size.unwrap_or(default_inline) as usize;
 
         let send_depth = tx_depth + SPARE_REQUESTS;
         let cq_options = CqOptions::new().blocking(plan.events).spin_before_sleep(Duration::ZERO);
-        let cq =
-            device.completion_queue_with(&cq_options.capacity(count as u32 * (send_depth + rx_depth)))?;
+        let cq = device
+            .completion_queue_with(&cq_options.capacity(count as u32 * (send_depth + rx_depth.max(1))))?;
         let area = slots * stride;
         let rights = match verb {
             Verb::Write => Access::WRITE,
@@ -214,7 +114,8 @@ impl Link {
             Verb::Read => Access::READ,
             Verb::Atomic => Access::ATOMIC,
         };
-        let memory = device.expose(2 * count * area + margin, rights)?;
+        let needs_cpu = plan.verify || inline_limit > 0 || (verb, goal) == (Verb::Write, Goal::Latency);
+        let (memory, on_gpu) = allocate(run, 2 * count * area + margin, rights, needs_cpu)?;
         let messages = Messages {
             shape: match (verb, plan.atomic_type) {
                 (Verb::Write, _) => Shape::Write,
@@ -228,8 +129,10 @@ impl Link {
             area,
             verify: plan.verify,
             scratch: Vec::new(),
-            address: memory.address(),
-            lkey: memory.lkey(),
+            header,
+            address: on_gpu.as_ref().map_or(memory.address(), DeviceBuffer::address),
+            lkey: on_gpu.as_ref().map_or(memory.lkey(), DeviceBuffer::lkey),
+            on_gpu,
             memory,
         };
         let mut link = Self {
@@ -239,6 +142,7 @@ impl Link {
             messages,
             verb,
             goal,
+            transport,
             tx_depth,
             rx_depth,
             post_list: plan.post_list.unwrap_or(1).min(tx_depth),
@@ -246,14 +150,14 @@ impl Link {
             inline_limit: if matches!(verb, Verb::Write | Verb::Send) { inline_limit } else { 0 },
         };
         link.resize(size, plan.cq_mod);
-        link.touch_memory()?;
 
         let options = local.qp_options(plan).send_depth(send_depth).receive_depth(rx_depth);
         let options = options.inline_bytes(link.inline_limit.min(size) as u32);
         for index in 0..count {
-            let mut qp = device.queue_pair(&link.completions.cq, &options.clone().tag(index as u64))?;
+            let options = (options.clone().tag(index as u64), &plan.connect_options());
+            let mut qp = Pipe::new(device, &link.completions.cq, (transport, rx_depth), options)?;
             ensure!(
-                plan.doorbell != Some(Doorbell::Blueflame) || qp.has_blueflame(),
+                plan.doorbell != Some(Doorbell::Blueflame) || qp.has_blueflame() == Some(true),
                 "--doorbell blueflame: {} has no BlueFlame register for queue pair {}",
                 device.name(),
                 index + 1
@@ -279,12 +183,6 @@ impl Link {
         Ok(link)
     }
 
-    /// Pages that were never written would all be the kernel's one page of zeros, which flatters a copy.
-    fn touch_memory(&self) -> Result<()> {
-        let memory = &self.messages.memory;
-        Ok((0..memory.len()).step_by(4096).try_for_each(|offset| memory.write(offset, &[0]))?)
-    }
-
     /// Goes on with messages of `size`, which is at most what the link was made for.
     pub fn resize(&mut self, size: usize, cq_mod: Option<u32>) {
         let (messages, inline) = (&mut self.messages, size <= self.inline_limit && self.inline_limit > 0);
@@ -305,10 +203,9 @@ impl Link {
     /// What the peer must know of queue pair `index`.
     pub fn offer(&self, index: usize) -> Result<(Endpoint, RemoteBuffer)> {
         let Flow { qp, route } = &self.flows[index];
-        Ok((
-            qp.endpoint(),
-            self.messages.memory.remote().slice(route.target as u64, self.messages.area as u64)?,
-        ))
+        let Messages { memory, on_gpu, area, .. } = &self.messages;
+        let whole = on_gpu.as_ref().map_or(memory.remote(), DeviceBuffer::remote);
+        Ok((qp.endpoint(), whole.slice(route.target as u64, *area as u64)?))
     }
 
     /// Aims the requests of queue pair `index` at the peer's memory.
@@ -320,21 +217,25 @@ impl Link {
 
     /// Connects queue pair `index` to the peer's.
     pub fn connect(&mut self, run: &Run<'_>, index: usize, peer: &Endpoint) -> Result<()> {
-        Ok(self.flows[index].qp.connect_with(peer, &run.plan.connect_options())?)
+        self.flows[index].qp.connect(peer, &run.plan.connect_options())
     }
 
     /// Adds the settings that were in effect.
-    pub fn describe(&self, measurement: Measurement) -> Result<Measurement> {
-        let qp = &self.flows[0].qp;
+    pub fn describe(&mut self, measurement: Measurement) -> Result<Measurement> {
+        let qp = &mut self.flows[0].qp;
         let attributes = qp.query()?;
-        let doorbell = match qp.device().mlx5() {
-            Some(_) if qp.has_blueflame() && self.post_list == 1 => "blueflame",
+        let doorbell = match qp.has_blueflame() {
+            Some(true) if self.post_list == 1 => "blueflame",
             Some(_) => "plain",
             None => "system call",
         };
         let mut described = measurement
-            .with("transport", "RC")
-            .with("mtu_bytes", attributes.mtu.map(|mtu| mtu.bytes()))
+            .with("transport", self.transport.to_string())
+            .with("gpu_memory", self.messages.on_gpu.is_some())
+            .with(
+                "mtu_bytes",
+                attributes.mtu.filter(|_| self.transport != Transport::Ud).map(|mtu| mtu.bytes()),
+            )
             .with("gid_index", attributes.gid_index)
             .with("queue_pairs", self.flows.len())
             .with("tx_depth", self.tx_depth)

@@ -1,7 +1,9 @@
 //! The eight tests of the verbs themselves: write, send, read and atomic, for latency and for bandwidth.
 
 pub mod link;
+mod messages;
 pub mod ping;
+mod pipe;
 pub mod stream;
 #[cfg(test)]
 mod tests;
@@ -14,6 +16,7 @@ use bareverbs::cm::{CmOptions, Connection, Listener};
 
 use self::link::{Flow, Link};
 use self::ping::Player;
+use self::pipe::Pipe;
 use self::stream::Stream;
 use super::catalog::{PATH_OPTIONS, Test};
 use super::meter::Measurement;
@@ -33,7 +36,7 @@ pub enum Goal {
     Bandwidth,
 }
 
-const COMMON: &[&str] = &["rate", "connection", "rdma-cm", "tos"];
+const COMMON: &[&str] = &["rate", "connection", "rdma-cm", "tos", "use-hugepages", "use-cuda"];
 const STREAM: &[&str] = &["qp", "tx-depth", "post-list", "cq-mod", "bidirectional", "events"];
 
 macro_rules! tests {
@@ -89,7 +92,7 @@ fn measure(side: &mut Side<'_>, verb: Verb, goal: Goal) -> Result<Measurement> {
     };
     // Neither side may take its queues down while the other still needs them.
     side.peer.barrier()?;
-    link.describe(measurement)
+    Ok(link.describe(measurement)?.with("huge_pages", side.local.use_hugepages))
 }
 
 /// The server listens where the control connection reached it, on a port that it tells the client.
@@ -104,12 +107,13 @@ fn connect_through_cm(side: &Side<'_>, link: &mut Link) -> Result<()> {
         (!side.is_client).then(|| Listener::bind_with(side.device, (address, 0), &options)).transpose()?;
     let port = side.peer.exchange(&listener.as_ref().map_or(0, |listener| listener.local_addr().port()))?;
     for Flow { qp, route } in std::mem::take(&mut link.flows) {
+        let qp = qp.into_connected()?;
         let (qp, connection) = match &mut listener {
             Some(listener) => listener.incoming(timeout)?.accept(qp, &[])?,
             None => Connection::connect(qp, (address, port), &[], &options)?,
         }
         .into_parts();
-        link.flows.push(Flow { qp, route });
+        link.flows.push(Flow { qp: Pipe::Connected(qp), route });
         link.connections.push(connection);
     }
     Ok(())

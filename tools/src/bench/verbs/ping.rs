@@ -7,7 +7,8 @@ use anyhow::Result;
 use bareverbs::{ExposedBuffer, Refusal};
 
 use super::Verb;
-use super::link::{Completions, Flow, Link, Messages};
+use super::link::{Completions, Flow, Link};
+use super::messages::Messages;
 use crate::bench::meter::{self, Measurement, Schedule, Trip};
 use crate::bench::patience::Patience;
 

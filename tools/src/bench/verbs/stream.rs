@@ -2,17 +2,23 @@
 //!
 //! A plain write tells its target nothing, so `--verify` sends writes in rounds. A notice follows each round,
 //! and the next waits until the target has checked it and answered.
+//!
+//! UC and UD drop a send that finds no receive, so their receiver grants credit, and what is counted has arrived.
 
 use anyhow::{Result, ensure};
 use bareverbs::{Completion, Request};
 
 use super::Verb;
-use super::link::{Flow, Link, Messages, Queue, Route};
+use super::link::{Flow, Link};
+use super::messages::{Messages, Route};
+use super::pipe::{Pipe, Queue};
 use crate::bench::meter::{Allowance, Budget, Measurement, Schedule, Stopwatch};
 use crate::bench::patience::Patience;
 
 /// A notice's immediate is the number of writes in its round, and an answer's is this.
 const ANSWER: u32 = 0;
+/// How often credit is granted while a receive queue is used up once.
+const CREDITS_PER_QUEUE: u32 = 4;
 /// So that one busy queue pair cannot keep the others from being refilled.
 const COMPLETIONS_PER_TURN: usize = 64;
 
@@ -31,6 +37,8 @@ struct Tally {
     announced: u64,
     checked: u64,
     received: u64,
+    /// Of the unreliable sends, those whose receives are known to be posted again.
+    credited: u64,
 }
 
 /// One side of a stream, which may send, receive or both.
@@ -38,12 +46,14 @@ pub struct Stream<'a> {
     link: &'a mut Link,
     tallies: Vec<Tally>,
     in_rounds: bool,
+    on_credit: bool,
 }
 
 impl<'a> Stream<'a> {
     pub fn new(link: &'a mut Link) -> Self {
         let in_rounds = link.messages.verify && link.verb == Verb::Write;
-        Self { tallies: vec![Tally::default(); link.flows.len()], link, in_rounds }
+        let on_credit = link.verb == Verb::Send && !link.transport.is_reliable();
+        Self { tallies: vec![Tally::default(); link.flows.len()], link, in_rounds, on_credit }
     }
 
     /// Warms up, and then times a stream of this side's own.
@@ -114,7 +124,10 @@ impl<'a> Stream<'a> {
             let (mut is_finished, mut is_waiting) = (true, false);
             for (index, before) in before.iter().enumerate() {
                 let tally = &mut self.tallies[index];
-                let limit = due.map_or(tally.quota, |due| tally.quota.min(before + due));
+                let mut limit = due.map_or(tally.quota, |due| tally.quota.min(before + due));
+                if self.on_credit && limit > tally.credited + u64::from(self.link.rx_depth) {
+                    (limit, is_waiting) = (tally.credited + u64::from(self.link.rx_depth), true);
+                }
                 refill(self.link, index, tally, limit, self.in_rounds)?;
                 let done = if self.in_rounds { tally.checked.min(tally.completed) } else { tally.completed };
                 is_finished &= done == tally.quota;
@@ -169,13 +182,22 @@ impl<'a> Stream<'a> {
         let slot = completion.id() as usize;
         if self.in_rounds {
             take_notice(flow, tally, messages, completion.immediate())?;
+        } else if let Some(credit) = completion.immediate() {
+            tally.credited += u64::from(credit);
         } else {
             if messages.verify {
                 messages.check_received(&flow.route, tally.received, slot, completion.received_len())?;
             }
             tally.received += 1;
         }
-        Ok(messages.post_receive(&mut flow.qp, &flow.route, slot)?)
+        messages.post_receive(&mut flow.qp, &flow.route, slot)?;
+        if self.on_credit && completion.immediate().is_none() {
+            let step = self.link.rx_depth.div_ceil(CREDITS_PER_QUEUE);
+            if tally.received.is_multiple_of(step.into()) {
+                flow.qp.put(Request::send_with_immediate((), step))?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -201,10 +223,14 @@ fn refill(link: &mut Link, index: usize, tally: &mut Tally, limit: u64, in_round
     while tally.posted < end
         && (end - tally.posted >= list || end == limit || tally.signalled <= tally.completed)
     {
-        post_run(&mut qp.batch(), messages, route, tally, (end.min(tally.posted + list), limit), cq_mod)?;
+        let bounds = (end.min(tally.posted + list), limit);
+        match qp {
+            Pipe::Connected(qp) => post_run(&mut qp.batch(), messages, route, tally, bounds, cq_mod)?,
+            Pipe::Addressed(qp) => post_run(&mut qp.batch(), messages, route, tally, bounds, cq_mod)?,
+        }
     }
     if in_rounds && tally.posted >= limit && tally.posted > tally.announced {
-        qp.post(Request::send_with_immediate((), (tally.posted - tally.announced) as u32).id(tally.posted))?;
+        qp.put(Request::send_with_immediate((), (tally.posted - tally.announced) as u32).id(tally.posted))?;
         (tally.announced, tally.signalled) = (tally.posted, tally.posted);
     }
     Ok(())
@@ -252,7 +278,7 @@ fn take_notice(
                 messages.check_arrived(&flow.route, number, slot_of(messages, number), messages.size)?;
             }
             tally.received += u64::from(count);
-            flow.qp.post(Request::send_with_immediate((), ANSWER))?;
+            flow.qp.put(Request::send_with_immediate((), ANSWER))?;
         }
         _ => anyhow::bail!("verification failed: the notice {notice:?} stands for no round of writes"),
     }

@@ -8,6 +8,7 @@ use clap::Parser;
 
 use super::link::Link;
 use super::ping::Player;
+use super::pipe::Queue;
 use super::stream::Stream;
 use super::{Goal, Verb};
 use crate::bench::meter::Schedule;
@@ -62,7 +63,7 @@ fn move_one(verb: Verb, goal: Goal, damage: u8) -> Result<()> {
     }
     client.messages.post(&mut client.flows[0].qp, &route, (0, 0), true)?;
     if (verb, goal) == (Verb::Write, Goal::Bandwidth) {
-        client.flows[0].qp.post(Request::send_with_immediate((), 1))?;
+        client.flows[0].qp.put(Request::send_with_immediate((), 1))?;
     }
     match goal {
         Goal::Latency => Player::new(&mut server).answer(patience, |answered| answered == 1),

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::link::{Messages, Route, Shape};
+use super::messages::{Messages, Route, Shape};
 
 impl Messages {
     /// Fills the slots that the peer reads, each with its own pattern.
@@ -51,13 +51,14 @@ impl Messages {
     /// Checks the first `len` bytes of the peer's message `number`, which has arrived in `slot`.
     #[cold]
     pub fn check_arrived(&mut self, route: &Route, number: u64, slot: usize, len: usize) -> Result<()> {
-        self.memory.read(route.target + slot, &mut self.scratch[..len])?;
+        self.memory.read(route.target + slot + self.header, &mut self.scratch[..len])?;
         route.received.check(number, &self.scratch[..len])
     }
 
     /// Checks the peer's send `number`, which has filled `len` bytes of `slot`.
     #[cold]
     pub fn check_received(&mut self, route: &Route, number: u64, slot: usize, len: usize) -> Result<()> {
+        let len = len.saturating_sub(self.header);
         ensure!(len == self.size, "verification failed: message {number} has {len} bytes, not {}", self.size);
         self.check_arrived(route, number, slot, len)
     }
