@@ -229,7 +229,7 @@ impl QpRings {
             Self::Rxe(qp) => {
                 record(qp.next_send);
                 // SAFETY: passed on to the caller.
-                unsafe { qp.send(None, Request::clone(request), data.clone(), ring) }
+                unsafe { qp.send(None, *request, data, ring) }
             }
         }
     }
