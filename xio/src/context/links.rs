@@ -11,7 +11,7 @@ use crate::connection::Farewell;
 use crate::link::{Frame, Link, LinkKey, Outcome, Phase};
 use crate::options::after;
 use crate::wire::{FRAME_HEADER_BYTES, Kind, Record};
-use crate::{ConnectionId, Context, Error, ErrorKind, Event, Result};
+use crate::{ConnectionId, Context, Error, ErrorKind, Event, Result, Server};
 
 /// How long a link stays for its last frame to arrive.
 const LINGER: Duration = Duration::from_secs(1);
@@ -114,7 +114,7 @@ impl Context {
             (_, Kind::Abort) => Err(Farewell::parse(record.serial, data)),
             (&Phase::Opening(id), kind) => self.hear_answer(key, id, kind, header, data),
             (Phase::AwaitingHello(server), Kind::Hello) => {
-                let server = server.clone();
+                let server = Server::clone(server);
                 self.hear_hello(key, server, record.serial, header, data)
             }
             (_, kind) => Err(Error::protocol(format_args!("a {kind:?} record has come during the setup"))),

@@ -105,7 +105,7 @@ impl Context {
     fn admit(&mut self, incoming: cm::Incoming, server: Server) -> Result<()> {
         let timeout = server.options.connect_timeout;
         let peer = Greeting::parse(incoming.private_data()).map_err(|error| (error, Turndown::Incompatible));
-        let added = peer.and_then(|peer| match self.add_link(Phase::AwaitingHello(server), timeout) {
+        let added = peer.and_then(|peer| match self.add_link(Phase::AwaitingHello(server.into()), timeout) {
             Ok(key) => Ok((key, peer)),
             Err(error) => Err((error, Turndown::Busy)),
         });

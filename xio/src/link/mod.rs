@@ -48,7 +48,7 @@ pub(crate) enum Phase {
     /// A client's, until it is welcomed.
     Opening(ConnectionId),
     /// A server's, until the client's hello.
-    AwaitingHello(Server),
+    AwaitingHello(Box<Server>),
     /// A server's, until the application has decided on the session.
     Screening(Box<Terms>),
     Carrying(ConnectionId),

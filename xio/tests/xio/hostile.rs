@@ -283,7 +283,8 @@ fn lend(pair: &mut Pair) -> (Raw, RemoteBuffer) {
 
 #[test]
 fn a_key_opens_only_its_message_to_reading_on_its_link_and_until_it_is_acknowledged() {
-    let misuses: [fn(&mut Pair, &mut Raw, RemoteBuffer) -> Option<Status>; 5] = [
+    type Misuse = fn(&mut Pair, &mut Raw, RemoteBuffer) -> Option<Status>;
+    let misuses: [Misuse; 5] = [
         |pair, raw, lent| raw.read(pair, RemoteBuffer::new(lent.address() - 1, 1, lent.rkey())).err(),
         |pair, raw, lent| {
             raw.read(pair, RemoteBuffer::new(lent.address(), lent.len() + 1, lent.rkey())).err()
