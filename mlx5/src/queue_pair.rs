@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 
 use bareverbs_uverbs::abi::verbs::{QpCapacities, qp_type};
-use bareverbs_uverbs::{self as uverbs, DriverData, Mapping, Object, QpRequest, QpState};
+use bareverbs_uverbs::{self as uverbs, DriverData, Mapping, Object, QpRequest};
 
 use crate::abi::{self, context_mask, qp_flag};
 use crate::backing::Backing;
@@ -292,5 +292,5 @@ impl QueuePair {
 }
 
 fn move_to_reset(qp: &Object) -> uverbs::Result<()> {
-    qp.context().move_qp(qp, QpState::Reset)
+    qp.context().reset_qp(qp)
 }

@@ -17,8 +17,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-pub mod cm;
+mod cm;
 pub mod engine;
+mod faults;
 mod firmware;
 #[cfg(feature = "pci")]
 pub mod pci;
@@ -28,6 +29,7 @@ use std::io;
 use std::sync::Arc;
 
 use bareverbs_uverbs::DeviceFile;
+pub use faults::{Resource, When};
 pub use soft::{Settings, SoftDevice};
 
 /// Opens `soft0` with the default settings.

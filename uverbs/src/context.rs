@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -94,7 +95,26 @@ impl Context {
     pub unsafe fn execute(&self, action: &'static str, command: Command<'_>) -> Result<u32> {
         self.check_process(action)?;
         // SAFETY: passed on to the caller.
-        unsafe { command.run(&*self.file, self.driver.id()) }.map_err(|cause| Error::new(action, cause))
+        unsafe { command.run(&*self.file, self.driver.id()) }.map_err(|cause| {
+            match cause.raw_os_error() == Some(libc::EIO) && self.is_removed() {
+                true => Error::removal(action),
+                false => Error::new(action, cause),
+            }
+        })
+    }
+
+    /// Asks the kernel whether the device has been taken away from this file.
+    pub fn is_removed(&self) -> bool {
+        // Firmware errors are `EIO` too. But a port that cannot exist never reaches the driver, and so gives
+        // `EINVAL` for as long as there is one.
+        let mut response = abi::ExPortAttributes::default();
+        let query = Command::new(method::QUERY_PORT)
+            .constant(query_port::PORT_NUM, u8::MAX)
+            .output(query_port::RESP, &mut response);
+        // SAFETY: a query holds no address and changes nothing.
+        self.process.is_current()
+            && unsafe { query.run(&*self.file, self.driver.id()) }
+                .is_err_and(|cause| cause.raw_os_error() == Some(libc::EIO))
     }
 
     /// Runs a write command that has no ioctl method of its own, and returns its response.
@@ -171,7 +191,7 @@ pub struct Object {
     context: Arc<Context>,
     destructor: Method,
     handle: u32,
-    alive: bool,
+    alive: AtomicBool,
 }
 
 impl Object {
@@ -180,7 +200,7 @@ impl Object {
     /// # Safety
     /// The handle is new, so nothing else will destroy it.
     pub unsafe fn adopt(context: &Arc<Context>, destructor: Method, handle: u32) -> Self {
-        Self { context: Arc::clone(context), destructor, handle, alive: true }
+        Self { context: Arc::clone(context), destructor, handle, alive: AtomicBool::new(true) }
     }
 
     /// The context that the object lives in.
@@ -201,7 +221,15 @@ impl Object {
     /// Destroys the object now, unless that has been done. After a failure the device may still use the
     /// object's memory, which must then be leaked.
     pub fn destroy(&mut self) -> Result<()> {
-        if !self.alive {
+        self.destroy_in_place()?;
+        // The kernel reuses handles, so a later request must not name this one.
+        self.handle = u32::MAX;
+        Ok(())
+    }
+
+    /// Leaves the handle as it is. That is harmless once the device is gone, since nothing new can take it.
+    pub(crate) fn destroy_in_place(&self) -> Result<()> {
+        if !self.alive.load(Ordering::Acquire) {
             return Ok(());
         }
         // A driver's own objects number their attributes from the start of the driver's namespace.
@@ -217,9 +245,7 @@ impl Object {
             .output(destroy::RESP, response);
         // SAFETY: this value owns the object, and the request holds no address.
         unsafe { self.context.execute("destroy an object", command) }?;
-        self.alive = false;
-        // The kernel reuses handles, so a later request must not name this one.
-        self.handle = u32::MAX;
+        self.alive.store(false, Ordering::Release);
         Ok(())
     }
 }

@@ -14,10 +14,24 @@ pub struct Error {
     cause: io::Error,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the device has been removed")]
+pub(crate) struct Removed;
+
 impl Error {
     /// Records that `action`, a phrase that can follow "cannot", failed.
     pub fn new(action: impl Into<Cow<'static, str>>, cause: impl Into<io::Error>) -> Self {
         Self { action: action.into(), cause: cause.into() }
+    }
+
+    /// Records that `action` failed because the device is gone.
+    pub(crate) fn removal(action: &'static str) -> Self {
+        Self::new(action, io::Error::other(Removed))
+    }
+
+    /// Whether the cause is that the device has been removed.
+    pub fn is_removal(&self) -> bool {
+        self.cause.get_ref().is_some_and(|cause| cause.is::<Removed>())
     }
 
     /// The operating system's error.

@@ -10,6 +10,7 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::abi::verbs::{self as abi, write_command};
+use crate::error::Removed;
 use crate::{Context, DriverData, Error, Result};
 
 /// Takes ownership of an event descriptor and makes it non-blocking, so that every wait can time out.
@@ -28,7 +29,7 @@ pub(crate) fn read_event<Event: FromBytes + IntoBytes>(fd: BorrowedFd<'_>) -> io
     let mut event = Event::new_zeroed();
     match nix::unistd::read(fd, event.as_mut_bytes()) {
         Ok(len) if len == size_of::<Event>() => Ok(Some(event)),
-        Ok(_) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the device is gone")),
+        Ok(_) | Err(Errno::EIO) => Err(io::Error::other(Removed)),
         Err(Errno::EAGAIN) => Ok(None),
         Err(errno) => Err(errno.into()),
     }

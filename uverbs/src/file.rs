@@ -1,5 +1,6 @@
 //! The seam between a provider and its device: the device file.
 
+use std::any::Any;
 use std::fmt::Debug;
 use std::fs::File;
 use std::io;
@@ -16,7 +17,7 @@ use crate::{Error, Mapping, Result};
 /// An implementation keeps the kernel's promises. It touches only the memory that a request names, stops
 /// using it when the object is destroyed, hands out file descriptors that the caller may own, and reports a
 /// completion only when it is done with that request's buffers.
-pub unsafe trait DeviceFile: Debug + Send + Sync {
+pub unsafe trait DeviceFile: Any + Debug + Send + Sync {
     /// Runs one `RDMA_VERBS_IOCTL`. `request` is a header and its attributes, into which new handles and
     /// file descriptors are written.
     ///

@@ -246,6 +246,17 @@ impl Context {
         )
     }
 
+    /// Stops `qp`, so that the device touches none of its requests' memory again.
+    ///
+    /// That is a move to RESET. A removed device takes none, and its queue pair is destroyed instead: the kernel is
+    /// about to do so itself and to unpin the memory, but may not have got to it yet.
+    pub fn reset_qp(&self, qp: &Object) -> Result<()> {
+        match self.move_qp(qp, QpState::Reset) {
+            Err(error) if error.is_removal() => qp.destroy_in_place(),
+            moved => moved,
+        }
+    }
+
     /// Reads all attributes of `qp`.
     pub fn query_qp(&self, qp: &Object) -> Result<abi::QueryQpResponse> {
         let every_attribute = (qp_mask::DEST_QPN << 1) - 1;

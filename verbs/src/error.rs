@@ -170,7 +170,10 @@ impl From<io::Error> for Error {
 
 impl From<uverbs::Error> for Error {
     fn from(error: uverbs::Error) -> Self {
-        Self::from_io(error.cause(), &error)
+        match error.is_removal() {
+            true => Self::new(ErrorKind::DeviceRemoved, error),
+            false => Self::from_io(error.cause(), &error),
+        }
     }
 }
 

@@ -46,6 +46,8 @@ mod options;
 mod provider;
 mod queue_pair;
 mod shared_receive_queue;
+#[cfg(feature = "soft")]
+pub mod soft;
 mod sync_event;
 pub mod task;
 mod work;

@@ -115,9 +115,14 @@ impl End {
         Ok(None)
     }
 
-    pub(super) fn resolve_address(&mut self, source: Option<SocketAddr>, peer: SocketAddr) -> Outcome {
+    pub(super) fn resolve_address(
+        &mut self,
+        source: Option<SocketAddr>,
+        peer: SocketAddr,
+        is_port_down: bool,
+    ) -> Outcome {
         self.require(&[State::Idle, State::Bound])?;
-        if !is_this_host(peer.ip()) {
+        if is_port_down || !is_this_host(peer.ip()) {
             return Ok(notice(event::ADDR_ERROR, -libc::EHOSTUNREACH));
         }
         if self.state == State::Idle {
@@ -186,6 +191,13 @@ impl End {
             let _ = self.turn_down(reject_reason::CONSUMER_DEFINED, &[]);
         }
         self.close();
+    }
+
+    /// Ends an id whose device has been removed.
+    pub(super) fn lose_device(&mut self) -> Outcome {
+        let was_on_device = !matches!(self.state, State::Idle | State::Closed);
+        self.close();
+        Ok(notice(event::DEVICE_REMOVAL, 0).filter(|_| was_on_device))
     }
 
     /// Reads one message, or the end of the stream.

@@ -69,6 +69,12 @@ impl Ids {
         self.ring()
     }
 
+    pub(super) fn remove_device(&mut self) {
+        let mut ids: Vec<_> = self.ends.keys().copied().collect();
+        ids.sort_unstable();
+        ids.into_iter().for_each(|id| drop(self.act(id, End::lose_device)));
+    }
+
     /// Takes an id and its events out of this file.
     pub(super) fn release(&mut self, id: u32) -> io::Result<(End, VecDeque<abi::Event>)> {
         let mut end = self.ends.remove(&id).ok_or(Errno::ENOENT)?;

@@ -22,15 +22,26 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use ids::Ids;
 
+use crate::faults::{self, Script};
+
 /// The open files by their descriptors, which is how a migration names its source.
 static FILES: Mutex<BTreeMap<RawFd, Weak<SoftCm>>> = Mutex::new(BTreeMap::new());
 
 /// Opens the connection manager of the software device that has this GUID, and a port with this MTU.
-pub fn open(guid: u64, mtu: Mtu) -> io::Result<Arc<dyn CmFile>> {
+pub(crate) fn open(guid: u64, mtu: Mtu, script: Arc<Mutex<Script>>) -> io::Result<Arc<dyn CmFile>> {
     let epoll = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
-    let file = Arc::new(SoftCm { ids: Mutex::new(Ids::new(Arc::clone(&epoll))?), epoll, guid, mtu });
+    let file = Arc::new(SoftCm { ids: Mutex::new(Ids::new(Arc::clone(&epoll))?), epoll, guid, mtu, script });
     lock(&FILES).insert(file.as_fd().as_raw_fd(), Arc::downgrade(&file));
     Ok(file)
+}
+
+/// Ends the ids of the device that `script` belongs to.
+pub(crate) fn remove_device(script: &Arc<Mutex<Script>>) {
+    // A file that is dropped here takes the lock of the list.
+    let files: Vec<_> = lock(&FILES).values().filter_map(Weak::upgrade).collect();
+    for file in files.iter().filter(|file| Arc::ptr_eq(&file.script, script)) {
+        lock(&file.ids).remove_device();
+    }
 }
 
 #[derive(Debug)]
@@ -39,6 +50,7 @@ struct SoftCm {
     epoll: Arc<Epoll>,
     guid: u64,
     mtu: Mtu,
+    script: Arc<Mutex<Script>>,
 }
 
 /// A command's body, and the room for its response.
@@ -74,6 +86,14 @@ unsafe impl CmFile for SoftCm {
         let (header, rest) = abi::Header::read_from_prefix(request).map_err(|_| Errno::EINVAL)?;
         let body = rest.get(..header.r#in.into()).ok_or(Errno::EINVAL)?;
         let command = Command { body, room: header.out.into() };
+        // The kernel cannot refuse these two.
+        if !matches!(header.cmd, command::GET_EVENT | command::DESTROY_ID) {
+            let mut script = lock(&self.script);
+            if script.is_removed {
+                return Err(Errno::ENXIO.into());
+            }
+            script.pass_command(faults::Command::Ordinary)?;
+        }
         match header.cmd {
             command::MIGRATE_ID => self.migrate(&command),
             command::SET_OPTION => {
@@ -117,7 +137,8 @@ impl SoftCm {
                 let abi::ResolveAddr { id, src_size, src_addr, dst_addr, .. } = command.body()?;
                 let source = (src_size != 0).then(|| ip_address(&src_addr)).transpose()?;
                 let peer = ip_address(&dst_addr)?;
-                ids.act(id, |end| end.resolve_address(source, peer))
+                let is_port_down = lock(&self.script).is_port_down;
+                ids.act(id, |end| end.resolve_address(source, peer, is_port_down))
             }
             command::RESOLVE_ROUTE => {
                 ids.act(command.body::<abi::ResolveRoute>()?.id, end::End::resolve_route)

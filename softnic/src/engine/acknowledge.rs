@@ -41,9 +41,7 @@ impl Qp {
     #[inline]
     pub(super) fn retire(&mut self, core: &mut Core<impl Host>) {
         self.note_acknowledgements(core);
-        if !self.faults.completions_held {
-            self.complete_finished(core);
-        }
+        if self.faults.any() { self.retire_under_faults(core) } else { self.complete_finished(core) }
     }
 
     #[inline]
@@ -64,7 +62,7 @@ impl Qp {
     }
 
     #[inline]
-    fn complete_finished(&mut self, core: &mut Core<impl Host>) {
+    pub(super) fn complete_finished(&mut self, core: &mut Core<impl Host>) {
         while let Some(sent) = self.requester.in_flight.pop_front_if(|sent| sent.awaits == Awaits::Nothing) {
             if sent.signalled {
                 let cqe = Cqe {
@@ -203,6 +201,10 @@ impl Qp {
 
     /// Ends a pause that is over.
     pub(super) fn resume_if_due(&mut self, core: &mut Core<impl Host>, now: Instant) {
+        if self.faults.any() {
+            self.retire_under_faults(core);
+            self.transmit(core);
+        }
         match self.requester.pause.take_if(|pause| pause.until.is_some_and(|until| until <= now)) {
             Some(Pause { then_fail: true, .. }) => self.fail_oldest(core, Syndrome::RetriesExceeded),
             Some(_) => self.transmit(core),

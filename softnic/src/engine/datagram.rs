@@ -9,6 +9,7 @@ use super::packet::{Header, Hello, Kind};
 use super::qp::Qp;
 use super::requester::{Stop, gather};
 use super::{Core, Host, Transport};
+use crate::faults::Stage;
 
 const ROUTE_HEADER_BYTES: usize = 40;
 /// The transport headers and the checksum that a packet's length includes.
@@ -60,7 +61,11 @@ impl Qp {
         let (route_header, flags) = route_header(&hello, data.len());
         let total = ROUTE_HEADER_BYTES + data.len();
         let filled = self
-            .fill_receive(core, receive, total, 0, route_header.as_ref().map_or(&[], |bytes| bytes))
+            .faults
+            .pass(Stage::Receive)
+            .and_then(|()| {
+                self.fill_receive(core, receive, total, 0, route_header.as_ref().map_or(&[], |bytes| bytes))
+            })
             .and_then(|()| self.fill_receive(core, receive, total, ROUTE_HEADER_BYTES, data));
         if let Err(syndrome) = filled {
             self.fail_receive(core, receive, syndrome);

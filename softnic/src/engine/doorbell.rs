@@ -53,7 +53,11 @@ impl Qp {
     ) -> Result<(), Violation> {
         let (qp, counter) = (self.number, control.counter());
         if self.state < QpState::ReadyToSend || self.config.send_blocks == 0 {
-            return Err(Violation::EarlyDoorbell { qp, state: self.state });
+            return if self.faults.removed {
+                Ok(())
+            } else {
+                Err(Violation::EarlyDoorbell { qp, state: self.state })
+            };
         }
         let end = counter.plus(control.blocks().max(1));
         let fresh = end.since(self.requester.announced);

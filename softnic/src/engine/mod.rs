@@ -10,6 +10,7 @@ mod acknowledge;
 mod cq;
 mod datagram;
 mod doorbell;
+mod faults;
 mod greeting;
 mod host;
 mod keys;
@@ -32,12 +33,13 @@ use std::time::Instant;
 use bareverbs_mlx5::wqe::{DataSegment, UNIT_BYTES};
 use bareverbs_uverbs::QpState;
 pub use cq::CqConfig;
+pub(crate) use faults::Faults;
 pub use host::{Event, Host, PortAddress, QpEvent};
 pub use keys::{IndirectEntry, Key, Translation, right};
 pub use link::{Link, LinkId, Links};
 pub use memory::Area;
 pub use progress::Pending;
-pub use qp::{Faults, Path, QpConfig, Receives, Transport};
+pub use qp::{Path, QpConfig, Receives, Transport};
 pub use receive::SrqConfig;
 pub use transition::QpAttributes;
 pub use violation::Violation;
@@ -240,15 +242,6 @@ impl<H: Host> Engine<H> {
         if qp.watchers > 0 {
             core.watched.retain(|&watched| watched != number);
         }
-        Ok(())
-    }
-
-    /// Makes a queue pair misbehave, or behave again.
-    pub fn set_faults(&mut self, number: u32, faults: Faults) -> Result<(), Refused> {
-        let qp = self.qps.get_mut(number).ok_or(Refused::Missing)?;
-        qp.faults = faults;
-        qp.retire(&mut self.core);
-        qp.transmit(&mut self.core);
         Ok(())
     }
 

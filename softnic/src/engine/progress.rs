@@ -235,7 +235,8 @@ impl<H: Host> Core<H> {
     /// Makes the timers look at `qp`, if it has a pause that ends or receives to flush.
     pub(super) fn keep_time_for(&mut self, qp: &mut Qp) {
         let flushes = qp.state == QpState::Error && matches!(qp.config.receives, Receives::Own { .. });
-        let pause_end = qp.requester.pause.and_then(|pause| pause.until);
+        let ends = [qp.requester.pause.and_then(|pause| pause.until), qp.requester.verdicts.delay_end()];
+        let pause_end = ends.into_iter().flatten().min();
         let Some(due) = pause_end.or_else(|| flushes.then(|| Instant::now() + FLUSH_INTERVAL)) else {
             return;
         };

@@ -8,7 +8,7 @@ use super::keys::Accessor;
 use super::receive::MAX_STRIDE;
 use super::requester::Requester;
 use super::responder::Responder;
-use super::{Area, QpAttributes, Refused};
+use super::{Area, Faults, QpAttributes, Refused};
 
 /// A queue pair's service.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -162,17 +162,6 @@ pub struct Path {
     pub gid: Option<Gid>,
     /// The index of this side's GID.
     pub gid_index: u8,
-}
-
-/// Ways in which a queue pair can be made to misbehave.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub struct Faults {
-    /// It starts no request.
-    pub stalled: bool,
-    /// Its requests are executed, but do not complete.
-    pub completions_held: bool,
-    /// Every message to it or from it is lost.
-    pub unplugged: bool,
 }
 
 pub(super) struct Qp {

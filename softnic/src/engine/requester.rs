@@ -11,6 +11,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::acknowledge::{Awaits, Sent};
 use super::doorbell::WQE_ROOM;
+use super::faults::Verdicts;
 use super::keys::{Accessor, Keys, Place};
 use super::packet::{Header, Kind, MAX_PAYLOAD, flag};
 use super::qp::Qp;
@@ -39,6 +40,7 @@ pub(super) struct Requester {
     /// Whether it is in its link's list of blocked queue pairs.
     pub(super) is_blocked: bool,
     pub(super) signalled_nop: Option<WqeCounter>,
+    pub(super) verdicts: Verdicts,
 }
 
 /// A wait before the next try.
@@ -128,6 +130,9 @@ impl Qp {
             };
             if must_wait {
                 return Err(Stop::Wait);
+            }
+            if self.faults.any() {
+                self.screen_request()?;
             }
             core.host.wqe(self.number, &wqe);
         }

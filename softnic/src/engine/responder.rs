@@ -12,6 +12,7 @@ use super::packet::{Header, Kind, flag};
 use super::qp::Qp;
 use super::reply::Reply;
 use super::{Core, Event, Host, LinkId, MAX_MESSAGE_BYTES, QpEvent, Transport, right};
+use crate::faults::Stage;
 
 #[derive(Default)]
 pub(super) struct Responder {
@@ -152,6 +153,7 @@ impl Qp {
             if !opcode.is_one_sided() || opcode == Opcode::WriteWithImmediate {
                 talk.receive =
                     Some(talk.receive.or_else(|| self.take_receive(core)).ok_or(Refusal::NoReceive)?);
+                self.faults.pass(Stage::Receive).map_err(Refusal::Receive)?;
             }
             talk.received = Some(0);
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use bareverbs_mlx5::abi as mlx5;
 use bareverbs_mlx5::devx::abi as devx;
@@ -17,6 +17,7 @@ use super::queue_pair::QueuePair;
 use super::uar::Uar;
 use super::{Settings, errno};
 use crate::engine::{Faults, Refused};
+use crate::faults::Script;
 use crate::firmware::{Firmware, Kind};
 
 /// An object, with the engine's number for it.
@@ -69,7 +70,10 @@ pub(super) struct Entry {
 
 pub(super) struct Context {
     pub(super) settings: Settings,
+    /// What each of its queue pairs is told.
     pub(super) faults: Faults,
+    pub(super) script: Arc<Mutex<Script>>,
+    pub(super) is_unplugged: bool,
     /// Handles are not reused, so children come after their parents.
     pub(super) objects: BTreeMap<u32, Entry>,
     next_handle: u32,
@@ -87,6 +91,8 @@ impl Context {
         Self {
             settings,
             faults: Faults::default(),
+            script: Arc::default(),
+            is_unplugged: false,
             objects: BTreeMap::new(),
             next_handle: 0,
             has_user_context: false,

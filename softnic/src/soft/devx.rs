@@ -92,7 +92,7 @@ impl Context {
         let (outcome, parents) = self.run_command(&command)?;
         let number = deliver(call, object::CMD_OUT, &command, outcome)?.get(reply::NUMBER) as u32;
         if matches!(kind, Kind::Qp | Kind::Dct) {
-            self.node.enter().set_faults(number, self.faults)?;
+            self.node.enter().set_faults(number, self.faults.clone())?;
         }
         call.created(object::HANDLE, self.add(Object::Firmware(kind, number), &parents))
     }

@@ -60,6 +60,12 @@ impl Listener {
             events.push(&AsyncEvent { element: self.user_handle, event_type, reserved: 0 });
         }
     }
+
+    /// Tells an event of the port or the device, which no object takes with it.
+    pub(super) fn tell_for_good(self, event_type: u32) {
+        self.tell(event_type);
+        self.told.set(0);
+    }
 }
 
 impl Drop for Listener {
@@ -80,6 +86,10 @@ impl Channel {
     pub(super) fn tell(&self, user_handle: u64) {
         let _ =
             send(self.0.as_raw_fd(), user_handle.as_bytes(), MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL);
+    }
+
+    pub(super) fn close(&self) {
+        let _ = self.0.shutdown(std::net::Shutdown::Both);
     }
 
     fn is_closed(&self) -> bool {

@@ -14,8 +14,9 @@ use super::context::Context;
 use super::{errno, require};
 use crate::engine::MAX_MESSAGE_BYTES;
 use crate::firmware::{Firmware, Identity};
+use crate::lock;
 
-const GUID: u64 = 0x0200_00ff_fe00_0001;
+pub(super) const GUID: u64 = 0x0200_00ff_fe00_0001;
 const LINK_LOCAL: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1);
 
 /// Laid out as a card's table is, with link-local entries first, so that a program that assumes index 0 finds
@@ -120,7 +121,7 @@ impl Context {
             max_msg_sz: MAX_MESSAGE_BYTES,
             gid_tbl_len: GIDS.len() as u32,
             pkey_tbl_len: 1,
-            state: PortState::Active.code(),
+            state: if lock(&self.script).is_port_down { PortState::Down } else { PortState::Active }.code(),
             max_mtu: Mtu::Bytes4096.code(),
             active_mtu: self.settings.mtu.code(),
             link_layer: LinkLayer::Ethernet.code(),

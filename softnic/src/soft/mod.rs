@@ -7,6 +7,7 @@ mod dc_target;
 mod devx;
 mod events;
 mod fabric;
+mod faults;
 mod host;
 mod identity;
 mod memory;
@@ -20,11 +21,13 @@ use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fmt, io};
 
+use bareverbs_uverbs::cm::CmFile;
 use bareverbs_uverbs::discovery::Driver;
-use bareverbs_uverbs::{Attendant, Call, DeviceFile, Mapping, Mtu, Process, QpState};
+use bareverbs_uverbs::{Attendant, Call, DeviceFile, Mapping, Mtu, Process};
 
 use self::context::Context;
-use crate::engine::{Faults, QpAttributes, Violation};
+use crate::engine::Violation;
+use crate::faults::Command;
 use crate::lock;
 
 /// How one open [`SoftDevice`] presents itself.
@@ -54,7 +57,7 @@ impl Settings {
 }
 
 /// One open device file of `soft0`. All of a process's share one engine, and reach those of the user's other
-/// processes. Faults concern only the queue pairs of the file that they are set on, present and future.
+/// processes. It can be made to [misbehave](#faults).
 pub struct SoftDevice {
     process: Process,
     context: ManuallyDrop<Mutex<Context>>,
@@ -67,31 +70,11 @@ impl SoftDevice {
         Ok(Arc::new(Self { process: Process::current(), context: ManuallyDrop::new(Mutex::new(context)) }))
     }
 
-    /// While it is stalled, no request starts.
-    pub fn set_stalled(&self, stalled: bool) {
-        self.change_faults(|faults| faults.stalled = stalled);
-    }
-
-    /// While completions are held, requests are executed and receives complete, but the send queues' successful
-    /// completions wait.
-    pub fn set_completions_held(&self, held: bool) {
-        self.change_faults(|faults| faults.completions_held = held);
-    }
-
-    /// While it is unplugged, every new message to it or from it is lost, and is retried as on a card.
-    pub fn set_unplugged(&self, unplugged: bool) {
-        self.change_faults(|faults| faults.unplugged = unplugged);
-    }
-
-    /// Moves every connected queue pair to the error state, as a fatal error on each would.
-    pub fn fail_queue_pairs(&self) {
-        let Ok(context) = self.context() else { return };
-        let mut engine = context.node.enter();
-        for number in context.qp_numbers() {
-            if engine.query_qp(number).is_ok_and(|(state, _)| state >= QpState::ReadyToReceive) {
-                let _ = engine.modify_qp(number, QpState::Error, &QpAttributes::default());
-            }
-        }
+    /// Opens a connection manager for it, which shares its faults.
+    pub fn connection_manager(&self) -> io::Result<Arc<dyn CmFile>> {
+        let context = self.context()?;
+        context.admit(Command::Ordinary)?;
+        crate::cm::open(identity::GUID, context.settings.mtu, Arc::clone(&context.script))
     }
 
     /// The latest violations in this whole process, oldest first. Each has also been printed to standard error.
@@ -107,15 +90,6 @@ impl SoftDevice {
         self.context().map_or(0, |context| context.objects.len())
     }
 
-    fn change_faults(&self, change: impl FnOnce(&mut Faults)) {
-        let Ok(mut context) = self.context() else { return };
-        change(&mut context.faults);
-        let mut engine = context.node.enter();
-        for number in context.qp_numbers() {
-            let _ = engine.set_faults(number, context.faults);
-        }
-    }
-
     /// A forked child has a copy of the engine but not its thread, and its locks may be held for ever.
     fn context(&self) -> io::Result<MutexGuard<'_, Context>> {
         if self.process.is_current() { Ok(lock(&self.context)) } else { errno(libc::EACCES) }
@@ -127,11 +101,13 @@ impl SoftDevice {
 unsafe impl DeviceFile for SoftDevice {
     unsafe fn ioctl(&self, request: &mut [u8]) -> io::Result<()> {
         // SAFETY: passed on to the caller.
-        self.context()?.answer(&mut unsafe { Call::new(request, Driver::MLX5) }?)
+        self.context()?.answer_under_faults(&mut unsafe { Call::new(request, Driver::MLX5) }?)
     }
 
     fn mmap(&self, offset: u64, len: usize) -> io::Result<Mapping> {
-        self.context()?.map_uar(offset, len)
+        let context = self.context()?;
+        context.admit(Command::Ordinary)?;
+        context.map_uar(offset, len)
     }
 
     fn attendant(&self, _object: u16, handle: u32) -> Option<Arc<dyn Attendant>> {

@@ -163,7 +163,7 @@ impl Context {
         let (listener, mut engine) = (self.listener(user_handle), self.node.enter());
         let number = engine.host_mut().unused_qp_number()?;
         engine.create_qp(number, config)?;
-        engine.set_faults(number, self.faults)?;
+        engine.set_faults(number, self.faults.clone())?;
         engine.host_mut().qps.insert(number, listener);
         Ok(number)
     }

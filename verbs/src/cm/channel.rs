@@ -240,8 +240,13 @@ fn with_any_port(mut address: SocketAddr) -> SocketAddr {
 
 #[cfg(feature = "soft")]
 fn open_soft_manager(device: &Device) -> Result<cm::Channel> {
-    let file = bareverbs_softnic::cm::open(device.guid(), device.default_port()?.mtu)?;
-    Ok(cm::Channel::on_file(file))
+    let Some(soft) = device.soft() else {
+        return Err(Error::new(
+            crate::ErrorKind::Unsupported,
+            "a device of your own has no connection manager",
+        ));
+    };
+    Ok(cm::Channel::on_file(soft.connection_manager()?))
 }
 
 #[cfg(not(feature = "soft"))]

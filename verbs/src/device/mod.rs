@@ -149,6 +149,12 @@ impl Device {
         }
     }
 
+    /// The software device behind it, if this is `soft0`: a test's way to its [faults](crate::soft).
+    #[cfg(feature = "soft")]
+    pub fn soft(&self) -> Option<&crate::soft::SoftDevice> {
+        (self.uverbs().file() as &dyn std::any::Any).downcast_ref()
+    }
+
     pub(crate) fn uverbs(&self) -> &Arc<Context> {
         self.adapter.provider.uverbs()
     }

@@ -172,7 +172,7 @@ impl QueuePair {
 
     /// The kernel empties both rings itself.
     pub(crate) fn reset(&mut self) -> uverbs::Result<()> {
-        self.object.context().move_qp(&self.object, QpState::Reset)
+        self.object.context().reset_qp(&self.object)
     }
 }
 
