@@ -17,11 +17,11 @@ pub static TESTS: &[&Test] = &[
     &verbs::READ_BW,
     &verbs::ATOMIC_LAT,
     &verbs::ATOMIC_BW,
+    &super::rpc::RPC_LAT,
+    &super::rpc::RPC_BW,
     &super::rdmo::RDMO_APPEND,
     &super::rdmo::RDMO_SCATTER,
     &super::peer::PEER_LAT,
-    &super::rdmo::RDMO_APPEND,
-    &super::rdmo::RDMO_SCATTER,
 ];
 
 /// The options that `Local::qp_options` and `Plan::connect_options` apply.

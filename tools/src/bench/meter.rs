@@ -109,6 +109,11 @@ impl Measurement {
         self
     }
 
+    /// Messages a second.
+    pub fn rate(&self) -> f64 {
+        self.messages as f64 / self.elapsed.as_secs_f64().max(1e-9)
+    }
+
     /// Adds what another thread measured at the same time.
     pub fn merge(mut self, other: Self) -> Result<Self> {
         self.messages = self.messages.saturating_add(other.messages);
@@ -212,7 +217,6 @@ fn wait_until(due_ns: u64, watch: &Stopwatch, patience: &mut Patience) -> Result
 
 /// Times a stream. `step` posts what fits, up to the number of further messages that it is allowed, polls, and
 /// returns how many it has posted and how many have completed in that call.
-#[allow(dead_code, reason = "for tests that have no loop of their own")]
 #[inline(always)]
 pub fn throughput(
     schedule: &Schedule,

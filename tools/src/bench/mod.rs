@@ -18,6 +18,7 @@ mod plot;
 mod rdmo;
 mod record;
 mod report;
+mod rpc;
 mod session;
 mod side;
 mod table;

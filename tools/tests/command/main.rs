@@ -8,3 +8,4 @@ mod rdmo;
 mod selftest;
 mod support;
 mod trace;
+mod xio;

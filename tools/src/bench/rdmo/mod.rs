@@ -30,11 +30,11 @@ pub const RDMO_APPEND: Test = Test {
     client: |side| {
         let (sends, by_hand) = ((SEND_BW.client)(side)?, fetch_add::client(side)?);
         let appends = client(side, Operation::Append)?;
-        let share = (rate(&appends) / rate(&sends) * 100.0).round() / 100.0;
+        let share = (appends.rate() / sends.rate() * 100.0).round() / 100.0;
         Ok(appends
-            .with("bare_sends_per_s", rate(&sends) as u64)
+            .with("bare_sends_per_s", sends.rate() as u64)
             .with("share_of_send_rate", share)
-            .with("fetch_add_writes_per_s", rate(&by_hand) as u64))
+            .with("fetch_add_writes_per_s", by_hand.rate() as u64))
     },
     server: |side| {
         (SEND_BW.server)(side)?;
@@ -67,10 +67,6 @@ const NAP: Duration = Duration::from_millis(1);
 enum Operation {
     Append,
     Scatter,
-}
-
-fn rate(measurement: &Measurement) -> f64 {
-    measurement.messages as f64 / measurement.elapsed.as_secs_f64().max(1e-9)
 }
 
 /// Where the records of a lap go.
