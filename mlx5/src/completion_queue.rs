@@ -129,15 +129,18 @@ impl CqHandle {
         index.since(self.consumed()) < self.entries()
     }
 
-    /// The last unconsumed entry of a queue pair that has been stopped. It only reads, so another thread may
-    /// poll meanwhile, but none may [purge](CompletionQueue::purge).
-    pub fn last_entry_of(&self, user_index: u32) -> Option<CqIndex> {
+    /// The last unconsumed entry that is `wanted`, such as one of a queue pair that has been stopped. It only
+    /// reads, so another thread may poll meanwhile.
+    ///
+    /// # Safety
+    /// No thread [purges](CompletionQueue::purge) meanwhile.
+    pub unsafe fn last_entry(&self, wanted: impl Fn(&Cqe) -> bool) -> Option<CqIndex> {
         let (ring, start, mut last) = (&self.0.ring, self.consumed(), None);
         for index in (0..ring.entries).map(|step| start.plus(step)) {
             match ring.ready(index) {
                 // SAFETY: the entry is in the ring. If the poller passes it, the device may rewrite it under
                 // this volatile read, and then the answer no longer matters.
-                Some(cqe) if unsafe { cqe.read_volatile() }.user_index() == user_index => last = Some(index),
+                Some(cqe) if wanted(&unsafe { cqe.read_volatile() }) => last = Some(index),
                 None if self.is_unconsumed(index) && ring.ready(index).is_none() => break,
                 _ => {}
             }

@@ -114,7 +114,7 @@ impl SendQueue {
     /// # Safety
     /// - The queue pair is ready to send, or has failed, and this is the process that created it.
     /// - The WQE is within the [granted](crate::Geometry::granted) sizes, and the ring has room for it. A CQE
-    ///   frees its own WQE and all earlier ones.
+    ///   frees its own WQE and all earlier ones. An atomic has one segment.
     /// - The completion queue has room for its CQE, which even an unsignalled WQE yields when it fails.
     /// - The device may read or write the memory that `data` names until the WQE has completed.
     #[inline(always)]
@@ -272,7 +272,7 @@ impl SendQueue {
     /// Announces one staged WQE, with a BlueFlame copy where that is possible.
     ///
     /// # Safety
-    /// As for [`ring`](Self::ring), and every earlier WQE has been announced.
+    /// As for [`ring`](Self::ring). Earlier WQEs that are only staged start too, since the record covers them.
     #[inline]
     pub unsafe fn ring_one(&mut self) {
         let (first, blocks) = (self.last, self.next.since(self.last));

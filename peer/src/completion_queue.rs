@@ -215,28 +215,42 @@ fn locate(position: Position, consumed: u64, entries: u32) -> Result<u64> {
 }
 
 /// A [`CompletionQueue`] or a [`PeerCompletionQueue`], for [resetting](crate::PeerQueuePair::reset).
+///
+/// It does not lend out the queue inside, which could then be swapped for another:
+///
+/// ```compile_fail,E0061
+/// fn swap(cq: &mut impl bareverbs_peer::AnyCompletionQueue, other: &mut bareverbs::CompletionQueue) {
+///     let _ = cq.purging(|inner| Ok(std::mem::swap(inner, other)));
+/// }
+/// ```
 pub trait AnyCompletionQueue: sealed::Purge {}
 
 impl AnyCompletionQueue for CompletionQueue {}
 impl AnyCompletionQueue for PeerCompletionQueue {}
 
+pub(crate) use sealed::Key;
+
 mod sealed {
     use super::{CompletionQueue, Result};
 
+    /// A bound on the public trait brings this one's method into scope anywhere, but only this crate can make its
+    /// argument.
+    pub struct Key(pub(crate) ());
+
     pub trait Purge {
         /// Lends out the plain queue to something that removes and moves entries.
-        fn purging<T>(&mut self, purge: impl FnOnce(&mut CompletionQueue) -> Result<T>) -> Result<T>;
+        fn purging<T>(&mut self, _: Key, purge: impl FnOnce(&mut CompletionQueue) -> Result<T>) -> Result<T>;
     }
 }
 
 impl sealed::Purge for CompletionQueue {
-    fn purging<T>(&mut self, purge: impl FnOnce(&mut CompletionQueue) -> Result<T>) -> Result<T> {
+    fn purging<T>(&mut self, _: Key, purge: impl FnOnce(&mut CompletionQueue) -> Result<T>) -> Result<T> {
         purge(self)
     }
 }
 
 impl sealed::Purge for PeerCompletionQueue {
-    fn purging<T>(&mut self, purge: impl FnOnce(&mut CompletionQueue) -> Result<T>) -> Result<T> {
+    fn purging<T>(&mut self, _: Key, purge: impl FnOnce(&mut CompletionQueue) -> Result<T>) -> Result<T> {
         self.link.context.check_process()?;
         let busy = self.chains.sweep(&self.link);
         if busy > 0 {

@@ -13,6 +13,7 @@ use bareverbs::{
     Request, Result, SendMark, Sink, Source, mlx5,
 };
 
+use crate::completion_queue::Key;
 use crate::context::require_mlx5;
 use crate::op::room_for;
 use crate::order::{SendLink, Ticket};
@@ -243,7 +244,7 @@ impl PeerQueuePair {
     /// As [`QueuePair::reset`]. Every request must have been run by an executor that has since been
     /// synchronized, or have been rolled back, and no peek may be outstanding on `cq`.
     pub fn reset(&mut self, cq: &mut impl AnyCompletionQueue) -> Result<Vec<Completion>> {
-        cq.purging(|cq| self.reset_with(|qp| qp.reset(cq)))
+        cq.purging(Key(()), |cq| self.reset_with(|qp| qp.reset(cq)))
     }
 
     /// As [`reset`](Self::reset), for a queue pair with a separate completion queue for its receives.
@@ -252,8 +253,8 @@ impl PeerQueuePair {
         send_cq: &mut impl AnyCompletionQueue,
         receive_cq: &mut impl AnyCompletionQueue,
     ) -> Result<Vec<Completion>> {
-        send_cq.purging(|sends: &mut CompletionQueue| {
-            receive_cq.purging(|receives| self.reset_with(|qp| qp.reset_split(sends, receives)))
+        send_cq.purging(Key(()), |sends: &mut CompletionQueue| {
+            receive_cq.purging(Key(()), |receives| self.reset_with(|qp| qp.reset_split(sends, receives)))
         })
     }
 

@@ -87,6 +87,15 @@ impl Context {
         ))
     }
 
+    /// The handle of `object`, which on any other context would name something else.
+    pub(crate) fn handle_of(&self, object: &Object) -> Result<u32> {
+        if std::ptr::eq(self, &*object.context) {
+            return Ok(object.handle);
+        }
+        let cause = io::Error::new(io::ErrorKind::InvalidInput, "it belongs to another open device");
+        Err(Error::new("use an object", cause))
+    }
+
     /// Runs `command`, and returns the number of what it [creates](Command::creates), or else 0.
     ///
     /// # Safety

@@ -66,7 +66,8 @@ impl Mapping {
     /// Wraps memory that `owner` frees when it is dropped.
     ///
     /// # Safety
-    /// The memory can be read and written until then.
+    /// The memory is initialised, can be read and written until then, and no reference to it exists meanwhile: safe
+    /// code can expose a mapping to a device.
     pub unsafe fn foreign(memory: NonNull<[u8]>, owner: impl Any + Send + Sync) -> Self {
         let (start, len) = (memory.cast(), memory.len());
         Self { start, len, process: Process::current(), companion: Some(Box::new(owner)), is_foreign: true }

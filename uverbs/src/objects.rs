@@ -85,7 +85,7 @@ impl Context {
             start: address,
             length: len,
             hca_va: address,
-            pd_handle: domain.handle(),
+            pd_handle: self.handle_of(domain)?,
             access_flags: access,
         };
         // SAFETY: passed on to the caller.
@@ -142,9 +142,9 @@ impl Context {
         let (mut granted, mut number) = (abi::QpCapacities::default(), 0u32);
         let mut command = Command::new(method::QP_CREATE)
             .creates(create_qp::HANDLE)
-            .handle(create_qp::PD_HANDLE, request.domain.handle())
-            .handle(create_qp::SEND_CQ_HANDLE, request.send_cq.handle())
-            .handle(create_qp::RECV_CQ_HANDLE, request.receive_cq.handle())
+            .handle(create_qp::PD_HANDLE, self.handle_of(request.domain)?)
+            .handle(create_qp::SEND_CQ_HANDLE, self.handle_of(request.send_cq)?)
+            .handle(create_qp::RECV_CQ_HANDLE, self.handle_of(request.receive_cq)?)
             .input(create_qp::USER_HANDLE, &request.user_handle)
             .input(create_qp::CAP, &request.capacities)
             .constant(create_qp::TYPE, request.transport)
@@ -152,7 +152,7 @@ impl Context {
             .output(create_qp::RESP_QP_NUM, &mut number)
             .driver_data(data);
         if let Some(srq) = request.shared_receives {
-            command = command.handle(create_qp::SRQ_HANDLE, srq.handle());
+            command = command.handle(create_qp::SRQ_HANDLE, self.handle_of(srq)?);
         }
         if request.signal_all {
             command = command.constant(create_qp::FLAGS, abi::qp_create_flag::SQ_SIG_ALL);
@@ -176,10 +176,10 @@ impl Context {
             request.capacities;
         let write = abi::ExCreateQp {
             user_handle: request.user_handle,
-            pd_handle: request.domain.handle(),
-            send_cq_handle: request.send_cq.handle(),
-            recv_cq_handle: request.receive_cq.handle(),
-            srq_handle: request.shared_receives.map_or(0, Object::handle),
+            pd_handle: self.handle_of(request.domain)?,
+            send_cq_handle: self.handle_of(request.send_cq)?,
+            recv_cq_handle: self.handle_of(request.receive_cq)?,
+            srq_handle: request.shared_receives.map_or(Ok(0), |srq| self.handle_of(srq))?,
             max_send_wr,
             max_recv_wr,
             max_send_sge,
@@ -205,7 +205,7 @@ impl Context {
 
     /// As [`modify_qp`](Self::modify_qp), with a provider's own request and response.
     pub fn modify_qp_with(&self, qp: &Object, change: &abi::ModifyQp, data: DriverData<'_>) -> Result<()> {
-        let base = abi::ModifyQp { qp_handle: qp.handle(), ..*change };
+        let base = abi::ModifyQp { qp_handle: self.handle_of(qp)?, ..*change };
         let (command, request) =
             (write_command::EX_MODIFY_QP, abi::ExModifyQp { base, ..Default::default() });
         // SAFETY: the request holds no address.
@@ -217,8 +217,12 @@ impl Context {
 
     /// Makes `cq` hold its event back until it has gathered so many entries, or waited so long.
     pub fn moderate_cq(&self, cq: &Object, attr: abi::CqModeration) -> Result<()> {
-        let request =
-            abi::ExModifyCq { cq_handle: cq.handle(), attr_mask: abi::cq_mask::MODERATE, attr, reserved: 0 };
+        let request = abi::ExModifyCq {
+            cq_handle: self.handle_of(cq)?,
+            attr_mask: abi::cq_mask::MODERATE,
+            attr,
+            reserved: 0,
+        };
         let command = write_command::EX_MODIFY_CQ;
         // SAFETY: the request holds no address.
         unsafe { self.invoke_write("moderate a completion queue", command, &request, DriverData::default()) }
@@ -226,7 +230,7 @@ impl Context {
 
     /// Changes the attributes of `qp` that `change.attr_mask` names.
     pub fn modify_qp(&self, qp: &Object, change: &abi::ModifyQp) -> Result<()> {
-        let request = abi::ModifyQp { qp_handle: qp.handle(), ..*change };
+        let request = abi::ModifyQp { qp_handle: self.handle_of(qp)?, ..*change };
         // SAFETY: the request holds no address.
         unsafe {
             self.invoke_write(
@@ -260,7 +264,8 @@ impl Context {
     /// Reads all attributes of `qp`.
     pub fn query_qp(&self, qp: &Object) -> Result<abi::QueryQpResponse> {
         let every_attribute = (qp_mask::DEST_QPN << 1) - 1;
-        let request = abi::QueryQp { response: 0, qp_handle: qp.handle(), attr_mask: every_attribute };
+        let request =
+            abi::QueryQp { response: 0, qp_handle: self.handle_of(qp)?, attr_mask: every_attribute };
         // SAFETY: a query holds no address and changes nothing.
         unsafe {
             self.invoke_write("query a queue pair", write_command::QUERY_QP, &request, DriverData::default())
@@ -269,7 +274,8 @@ impl Context {
 
     /// Arms `cq` through the kernel.
     pub fn request_notification(&self, cq: &Object, solicited_only: bool) -> Result<()> {
-        let request = abi::ReqNotifyCq { cq_handle: cq.handle(), solicited_only: solicited_only.into() };
+        let request =
+            abi::ReqNotifyCq { cq_handle: self.handle_of(cq)?, solicited_only: solicited_only.into() };
         let command = write_command::REQ_NOTIFY_CQ;
         // SAFETY: the request holds no address.
         unsafe { self.invoke_write("arm a completion queue", command, &request, DriverData::default()) }

@@ -45,7 +45,7 @@ impl Context {
         let (mut depth, mut segments) = (0u32, 0u32);
         let command = Command::new(method::SRQ_CREATE)
             .creates(create_srq::HANDLE)
-            .handle(create_srq::PD_HANDLE, domain.handle())
+            .handle(create_srq::PD_HANDLE, self.handle_of(domain)?)
             .constant(create_srq::TYPE, abi::srq_type::BASIC)
             .input(create_srq::USER_HANDLE, &request.user_handle)
             .input(create_srq::MAX_WR, &request.depth)
@@ -67,7 +67,7 @@ impl Context {
     /// Asks for one event when `srq` holds fewer than `limit` receives.
     pub fn set_srq_limit(&self, srq: &Object, limit: u32, data: DriverData<'_>) -> Result<()> {
         let request = abi::ModifySrq {
-            srq_handle: srq.handle(),
+            srq_handle: self.handle_of(srq)?,
             attr_mask: abi::srq_mask::LIMIT,
             max_wr: 0,
             srq_limit: limit,
@@ -90,7 +90,7 @@ impl Context {
         let grh = abi::GlobalRoute { dgid, flow_label, sgid_index, hop_limit, traffic_class, reserved: 0 };
         let attr =
             abi::AhAttributes { grh, dlid, sl, src_path_bits, static_rate, is_global, port_num, reserved: 0 };
-        let request = abi::CreateAh { pd_handle: domain.handle(), attr, ..Default::default() };
+        let request = abi::CreateAh { pd_handle: self.handle_of(domain)?, attr, ..Default::default() };
         // SAFETY: the request holds no address, and the handle is new.
         unsafe {
             let response: abi::CreateAhResponse =
@@ -102,8 +102,11 @@ impl Context {
     /// Allocates a type 2 memory window, and returns it with its key.
     pub fn alloc_window(self: &Arc<Self>, domain: &Object) -> Result<(Object, u32)> {
         const ACTION: &str = "allocate a memory window";
-        let request =
-            abi::AllocMw { pd_handle: domain.handle(), mw_type: abi::mw_type::TYPE_2, ..Default::default() };
+        let request = abi::AllocMw {
+            pd_handle: self.handle_of(domain)?,
+            mw_type: abi::mw_type::TYPE_2,
+            ..Default::default()
+        };
         // SAFETY: the request holds no address, and the handle is new.
         unsafe {
             let response: abi::AllocMwResponse =
@@ -123,7 +126,7 @@ impl Context {
         let (fd, mut lkey, mut rkey) = (range.fd.as_raw_fd(), 0u32, 0u32);
         let command = Command::new(method::REG_DMABUF_MR)
             .creates(reg_dmabuf_mr::HANDLE)
-            .handle(reg_dmabuf_mr::PD_HANDLE, domain.handle())
+            .handle(reg_dmabuf_mr::PD_HANDLE, self.handle_of(domain)?)
             .input(reg_dmabuf_mr::OFFSET, &range.offset)
             .input(reg_dmabuf_mr::LENGTH, &range.len)
             .input(reg_dmabuf_mr::IOVA, &range.iova)

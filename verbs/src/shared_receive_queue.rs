@@ -95,7 +95,7 @@ impl SharedReceiveQueue {
         Ok(Self {
             ring,
             slots,
-            limits: SendLimits::for_receives(segments, options.scatter_to_cqe),
+            limits: SendLimits::for_receives(segments, options.scatter_to_cqe, device.domain_id()),
             process: device.uverbs().process(),
             posted: 0,
             released: 0,

@@ -61,7 +61,7 @@ impl Uar {
     /// only its first eight bytes are used.
     ///
     /// # Safety
-    /// The WQEs touch no memory that Rust code is using.
+    /// The WQEs touch no memory that Rust code is using, and this is the process that allocated the UAR.
     ///
     /// # Panics
     /// If `last` is shorter than eight bytes.
@@ -85,8 +85,11 @@ impl Uar {
     }
 
     /// Asks for an event from a completion queue. `word` must already be in the second word of its record.
+    /// It does nothing in a forked child, which lacks the page.
     pub fn arm(&self, cq_number: u32, word: u32) {
-        self.store_word(ARM_OFFSET, (u64::from(word) << 32 | u64::from(cq_number)).to_be_bytes());
+        if self.page.object.context().process().is_current() {
+            self.store_word(ARM_OFFSET, (u64::from(word) << 32 | u64::from(cq_number)).to_be_bytes());
+        }
     }
 
     /// To be called on finding a completion queue empty. A software device then gets the calling thread for a
@@ -99,7 +102,7 @@ impl Uar {
     }
 
     fn store_word(&self, offset: usize, word: [u8; 8]) {
-        // SAFETY: every register is mapped and aligned.
+        // SAFETY: every register is aligned, and is mapped in the only process that gets here.
         self.store(offset, word, word.len(), |register| unsafe {
             mmio::write_word(register, u64::from_ne_bytes(word))
         });

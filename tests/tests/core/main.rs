@@ -6,6 +6,7 @@ mod connecting;
 mod features;
 mod fork;
 mod formats;
+mod loopholes;
 mod memory;
 mod ownership;
 mod processes;

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bareverbs_mlx5::CqIndex;
+use bareverbs_mlx5::cqe::Cqe;
 use bareverbs_uverbs::CompletionChannel;
 
 use crate::device::Adapter;
@@ -53,14 +54,17 @@ impl Ledger {
 
     /// Finds the last entries again after a purge has moved them, and frees the queue pairs that have none left.
     pub(super) fn relocate(&mut self, object: &CqObject) {
-        self.retired.retain_mut(|retired| match object.last_entry_of(retired.lease.index) {
-            Some(last_entry) => {
-                retired.last_entry = last_entry;
-                true
-            }
-            None => {
-                self.reserved -= retired.room;
-                false
+        self.retired.retain_mut(|retired| {
+            // SAFETY: a purge holds the ledger, which is borrowed here.
+            match unsafe { object.last_entry(|cqe| retired.lease.owns(cqe)) } {
+                Some(last_entry) => {
+                    retired.last_entry = last_entry;
+                    true
+                }
+                None => {
+                    self.reserved -= retired.room;
+                    false
+                }
             }
         });
     }
@@ -115,6 +119,13 @@ impl CqHandle {
         lock(&self.0.ledger).relocate(&self.0.object);
     }
 
+    /// Whether the poller has yet to pass an entry that is `wanted`.
+    pub(crate) fn holds(&self, wanted: impl Fn(&Cqe) -> bool) -> bool {
+        let _ledger = lock(&self.0.ledger);
+        // SAFETY: a purge holds the ledger, which is locked here.
+        unsafe { self.0.object.last_entry(wanted) }.is_some()
+    }
+
     /// Frees what the poller has passed, unless a control thread is at it.
     pub(super) fn try_reap(&self) {
         if let Ok(mut ledger) = self.0.ledger.try_lock() {
@@ -148,7 +159,8 @@ impl Reservation {
         let Shared { object, ledger, .. } = &*self.cq.0;
         let mut ledger = lock(ledger);
         ledger.reap(|entry| !object.is_unconsumed(entry));
-        if let Some(last_entry) = object.last_entry_of(lease.index) {
+        // SAFETY: a purge holds the ledger, which is locked here.
+        if let Some(last_entry) = unsafe { object.last_entry(|cqe| lease.owns(cqe)) } {
             let room = std::mem::take(&mut self.room);
             ledger.retired.push_back(Retired { last_entry, room, lease: Arc::clone(lease) });
         }

@@ -10,7 +10,7 @@ mod wait;
 
 pub use entry::{Completion, Operation};
 pub use handle::CqHandle;
-pub(crate) use handle::{LingeringRoom, Reservation};
+pub(crate) use handle::{LingeringRoom, Reservation, Shared as CqShared};
 pub use queue::{CompletionQueue, CqOptions};
 pub use status::Status;
 pub use timestamp::{Clock, Timestamp};

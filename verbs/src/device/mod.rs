@@ -44,6 +44,10 @@ pub(crate) struct Adapter {
     inbox: Inbox,
 }
 
+/// Tells a protection domain from every other that is alive, on any device.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct DomainId(usize);
+
 /// How much a device holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
@@ -153,6 +157,10 @@ impl Device {
     #[cfg(feature = "soft")]
     pub fn soft(&self) -> Option<&crate::soft::SoftDevice> {
         (self.uverbs().file() as &dyn std::any::Any).downcast_ref()
+    }
+
+    pub(crate) fn domain_id(&self) -> DomainId {
+        DomainId(Arc::as_ptr(&self.domain).addr())
     }
 
     pub(crate) fn uverbs(&self) -> &Arc<Context> {

@@ -1,14 +1,16 @@
 //! Storage with a stable address, and its registrations.
 
 use std::any::Any;
-use std::mem;
+use std::mem::{self, ManuallyDrop};
 use std::os::fd::{AsFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use bareverbs_uverbs::abi::verbs::access;
 use bareverbs_uverbs::{DmaBufRange, Mapping, Object, Region};
 
+use crate::device::DomainId;
 use crate::{Access, Device, Error, MemoryOptions, Result, lock};
 
 /// Who frees the bytes.
@@ -25,6 +27,7 @@ pub(super) enum Storage {
 pub(super) struct Keys {
     pub(super) local: u32,
     pub(super) remote: u32,
+    pub(super) domain: DomainId,
 }
 
 struct Registration {
@@ -116,7 +119,8 @@ impl Allocation {
         check_len(device, self.len)?;
         device.uverbs().check_process("register memory")?;
         let mut registrations = lock(&self.registrations);
-        let keys = |region: &Region| Keys { local: region.lkey, remote: region.rkey };
+        let keys =
+            |region: &Region| Keys { local: region.lkey, remote: region.rkey, domain: device.domain_id() };
         if let Some(known) = registrations.iter().find(|known| Arc::ptr_eq(&known.domain, &device.domain)) {
             return Ok(keys(&known.region));
         }
@@ -135,7 +139,7 @@ impl Allocation {
         }
         // The right to bind windows opens nothing by itself.
         // SAFETY: `drop` frees the memory only after the region has been destroyed, and memory with remote
-        // rights is never lent out as a reference.
+        // rights is never lent out as a reference. Nor is any other while a queue or a window holds it.
         unsafe { context.register(&device.domain, self.address, len, flags | access::MW_BIND) }
             .map_err(|cause| Error::pinning(cause, self.len))
     }
@@ -161,8 +165,14 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        let storage = ManuallyDrop::new(mem::replace(&mut self.storage, Storage::Foreign));
         if !self.deregister() {
-            mem::forget(mem::replace(&mut self.storage, Storage::Foreign));
+            return;
+        }
+        // This is the one place where a caller's code runs in the middle of the accounting: between a request and
+        // its CQE, or before a queue pair has been retired. Unwinding from there would leave stale entries behind.
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(|| drop(ManuallyDrop::into_inner(storage)))) {
+            mem::forget(payload);
         }
     }
 }

@@ -20,6 +20,7 @@ pub(crate) mod sealed {
     pub trait Spanned {
         /// Whether the device may write it.
         const WRITABLE: bool;
+        const IS_DEVICE_MEMORY: bool;
 
         fn span(&self) -> &super::Span;
     }
@@ -117,7 +118,7 @@ impl AnyBuffer {
 macro_rules! kinds {
     ($($type:ident = $kind:literal $(writable: $writable:literal)?,)*) => {
         $(
-            // SAFETY: the type is a transparent wrapper of a box of something aligned to 16 bytes.
+            // SAFETY: the type is a transparent wrapper of a box or an `Arc` of something aligned to 16 bytes.
             unsafe impl sealed::Holdable for $type {
                 const KIND: usize = $kind;
             }
@@ -125,6 +126,7 @@ macro_rules! kinds {
             const _: () = assert!(size_of::<$type>() == size_of::<AnyBuffer>());
             $(impl sealed::Spanned for $type {
                 const WRITABLE: bool = $writable;
+                const IS_DEVICE_MEMORY: bool = $kind == <DeviceBuffer as sealed::Holdable>::KIND;
 
                 #[inline(always)]
                 fn span(&self) -> &Span {

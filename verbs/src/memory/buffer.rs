@@ -96,8 +96,8 @@ impl Deref for Buffer {
 
     #[inline(always)]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are initialised and belong to this buffer alone. It is not posted, since that
-        // moves it, and its region has no remote right.
+        // SAFETY: the bytes are initialised and belong to this buffer alone. It is neither posted nor
+        // bound to a window, since both move it, and its region has no remote right.
         unsafe { NonNull::slice_from_raw_parts(self.0.start(), self.len()).as_ref() }
     }
 }

@@ -13,7 +13,7 @@ use crate::{Access, Device, Error, RemoteBuffer, Result};
 
 /// Registered memory of another device. It can be posted and exposed, and has no accessor for the CPU.
 ///
-/// Clones and slices share the bytes.
+/// Clones and slices share the bytes. Only the queues of the domain that it is registered in take it.
 #[derive(Clone)]
 #[repr(transparent)]
 pub struct DeviceBuffer(pub(super) Span);
@@ -24,7 +24,8 @@ impl Device {
     /// Registers `len` bytes at `offset` in a dma-buf, which peers may reach with `rights`.
     ///
     /// Requests call the first of those bytes `iova`: 0, say, or its address on the GPU. It must lie as far into
-    /// its page as `offset` does. `owner`, which may be `()`, is dropped after the memory has been deregistered.
+    /// its page as `offset` does. `owner`, which may be `()`, is dropped after the memory has been deregistered,
+    /// perhaps inside a poll or a drop. A panic there is printed, and goes no further.
     pub fn register_dma_buf(
         &self,
         fd: BorrowedFd<'_>,

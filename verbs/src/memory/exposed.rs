@@ -43,6 +43,8 @@ impl Device {
     }
 
     /// Exposes a mapping, such as a shared one of a file, and unmaps it once no device can reach it.
+    ///
+    /// If the file is truncated afterwards, touching the lost part raises `SIGBUS`.
     pub fn expose_mapping(&self, mapping: Mapping, rights: Access) -> Result<ExposedBuffer> {
         Span::whole(self, Allocation::mapped(mapping, rights)).map(ExposedBuffer).map_err(|(error, _)| error)
     }
@@ -138,7 +140,8 @@ impl ExposedBuffer {
         // SAFETY: the range is initialised, and everything in this process reaches it through atomics.
         let bytes =
             unsafe { NonNull::slice_from_raw_parts(self.0.start().cast::<AtomicU8>(), self.len()).as_ref() };
-        // SAFETY: any eight atomic bytes are an atomic word.
+        // SAFETY: any eight atomic bytes are an atomic word. Rust's model leaves a race between a byte and its word
+        // undefined; both architectures define it, and the device races with either in any case.
         Ok(unsafe { bytes[range].align_to() })
     }
 }

@@ -5,6 +5,8 @@ use std::fmt;
 use bareverbs_mlx5::wqe::DataSegment;
 
 use super::{AnyBuffer, DeviceBuffer, Held, Spanned};
+use crate::Refusal;
+use crate::device::DomainId;
 
 /// Buffers of any kinds that are posted as one. It comes back whole, and can be posted again.
 ///
@@ -20,7 +22,9 @@ struct Contents {
     segments: Vec<DataSegment>,
     buffers: Vec<Member>,
     total_len: usize,
+    /// How many of the buffers are shared, and how many are device memory.
     read_only: usize,
+    on_devices: usize,
 }
 
 struct Member {
@@ -41,6 +45,7 @@ impl BufferList {
         self.0.segments.push(*buffer.span().segment());
         self.0.total_len = self.0.total_len.saturating_add(len);
         self.0.read_only += usize::from(!B::WRITABLE);
+        self.0.on_devices += usize::from(B::IS_DEVICE_MEMORY);
         self.0.buffers.push(Member { buffer: AnyBuffer::new(buffer), len, writable: B::WRITABLE });
     }
 
@@ -50,13 +55,14 @@ impl BufferList {
         self.0.segments.pop();
         self.0.total_len = self.0.total_len.saturating_sub(member.len);
         self.0.read_only -= usize::from(!member.writable);
+        self.0.on_devices -= usize::from(member.buffer.is::<DeviceBuffer>());
         Some(member.buffer)
     }
 
     /// Removes every buffer, first to last. The list keeps its capacity.
     pub fn drain(&mut self) -> impl Iterator<Item = AnyBuffer> {
         self.0.segments.clear();
-        (self.0.total_len, self.0.read_only) = (0, 0);
+        (self.0.total_len, self.0.read_only, self.0.on_devices) = (0, 0, 0);
         self.0.buffers.drain(..).map(|member| member.buffer)
     }
 
@@ -85,8 +91,15 @@ impl BufferList {
         self.0.buffers.iter().map(|member| &member.buffer)
     }
 
+    #[inline]
     pub(crate) fn has_device_memory(&self) -> bool {
-        self.members().any(AnyBuffer::is::<DeviceBuffer>)
+        self.0.on_devices > 0
+    }
+
+    pub(crate) fn check_device_memory(&self, domain: DomainId) -> Result<(), Refusal> {
+        self.members()
+            .filter_map(AnyBuffer::peek::<DeviceBuffer>)
+            .try_for_each(|memory| memory.span().check_domain(domain))
     }
 
     #[inline]

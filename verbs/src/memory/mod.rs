@@ -11,6 +11,7 @@ mod pool;
 mod remote;
 mod span;
 mod window;
+mod window_keys;
 
 pub(crate) use any::sealed::Spanned;
 pub use any::{AnyBuffer, Held};
@@ -23,7 +24,8 @@ pub use options::{MemoryOptions, Pages};
 pub use pool::Pool;
 pub use remote::RemoteBuffer;
 pub use window::Window;
-pub(crate) use window::{WindowHold, WindowKeys};
+pub(crate) use window::WindowHold;
+pub(crate) use window_keys::WindowKeys;
 
 bitflags::bitflags! {
     /// What a peer may do. It needs the right on both the memory and the queue pair.

@@ -10,7 +10,8 @@ use bareverbs_uverbs::abi::verbs::access;
 
 use super::allocation::{Allocation, Keys};
 use super::pool::Shelf;
-use crate::{Access, Device, Error, RemoteBuffer, Result};
+use crate::device::DomainId;
+use crate::{Access, Device, Error, Refusal, RemoteBuffer, Result};
 
 /// A part of an allocation, and the range within it that requests use.
 #[repr(transparent)]
@@ -96,6 +97,13 @@ impl Span {
     #[inline]
     pub(super) fn offset(&self) -> usize {
         self.0.start.addr().get() - self.0.allocation.start.addr().get() - self.0.part.start
+    }
+
+    /// For device memory, whose address is the caller's choice: in another domain its key and its address could be
+    /// those of a borrowed `Buffer`. The address of host memory means the same bytes under every key, or none.
+    #[inline(always)]
+    pub(crate) fn check_domain(&self, domain: DomainId) -> Result<(), Refusal> {
+        if self.0.keys.domain == domain { Ok(()) } else { Err(Refusal::ForeignMemory) }
     }
 
     pub(super) fn keys(&self) -> Keys {

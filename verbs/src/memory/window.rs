@@ -1,11 +1,12 @@
 //! Type 2 memory windows: access that is granted for one transfer, and revoked.
 
-use std::sync::atomic::{AtomicU8, AtomicU16, Ordering};
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::{fmt, mem};
 
-use bareverbs_uverbs::{Mapping, Object};
+use bareverbs_uverbs::Object;
 
+use super::WindowKeys;
 use crate::{AnyBuffer, Device, Error, Held, Refusal, Result, lock};
 
 /// A key that opens one buffer to the peer of one queue pair, from its [bind](crate::QueuePair::post_bind) until
@@ -59,10 +60,7 @@ impl Device {
     pub fn window(&self) -> Result<Window> {
         let named = |error: Error| error.context(self.name());
         let (object, key) = self.uverbs().alloc_window(&self.domain).map_err(|cause| named(cause.into()))?;
-        if self.adapter.window_keys.get().is_none() {
-            // If another thread was first, its table stays.
-            let _ = self.adapter.window_keys.set(WindowKeys::new().map_err(named)?);
-        }
+        self.window_keys().map_err(named)?;
         let invalidation = AtomicU8::new(invalidation::NONE);
         let core = Core { object, invalidation, orphan: Mutex::default(), device: self.clone() };
         Ok(Window { core: Arc::new(core), key, bound: None })
@@ -84,7 +82,7 @@ impl Window {
     pub fn is_open(&self) -> bool {
         self.has_buffer()
             && match self.core.invalidation.load(Ordering::Acquire) {
-                invalidation::NONE => !self.history().was_invalidated_by_peer(self.key),
+                invalidation::NONE => !self.keys().was_invalidated_by_peer(self.key),
                 state => state == invalidation::IN_FLIGHT,
             }
     }
@@ -115,6 +113,12 @@ impl Window {
         self.check_domain(device)?;
         if self.has_buffer() {
             Err(Refusal::window("the window still owns a buffer; release that first"))
+        } else if device.uverbs().process().is_current()
+            && self.keys().has_stale_invalidation(self.keys().successor(self.key))
+        {
+            Err(Refusal::window(
+                "the peer invalidated the window over 100 binds ago; poll that completion first",
+            ))
         } else {
             Ok(())
         }
@@ -140,7 +144,8 @@ impl Window {
 
     /// Takes `buffer` and the next key, for a bind that is certain to be posted.
     pub(crate) fn begin_bind(&mut self, buffer: AnyBuffer, qp_number: u32) -> WindowHold {
-        self.key = self.key & !0xff | u32::from(self.history().next_variant());
+        self.key = self.keys().successor(self.key);
+        self.keys().note_bind(self.key);
         self.core.invalidation.store(invalidation::NONE, Ordering::Relaxed);
         self.bound = Some((buffer, qp_number));
         WindowHold(Arc::clone(&self.core))
@@ -151,8 +156,8 @@ impl Window {
         WindowHold(Arc::clone(&self.core))
     }
 
-    fn history(&self) -> &History {
-        self.core.device.adapter.window_keys.get().expect("the first window made the table").of(self.key)
+    fn keys(&self) -> &WindowKeys {
+        self.core.device.adapter.window_keys.get().expect("the first window made the table")
     }
 }
 
@@ -198,52 +203,5 @@ impl WindowHold {
 impl fmt::Debug for WindowHold {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("WindowHold")
-    }
-}
-
-/// How pollers tell windows of the peers' invalidations without a lock: a [`History`] for each of the 2^24 key
-/// numbers, of which only the pages that are used take memory.
-pub(crate) struct WindowKeys(Mapping);
-
-#[repr(C)]
-struct History {
-    /// The low byte of the latest key that a peer has invalidated, with bit 8 set; 0 after a bind.
-    invalidated: AtomicU16,
-    /// The low byte of the latest bind. It outlives its window, so that a completion that waits to be polled
-    /// cannot be taken for that of the next window with this number.
-    variant: AtomicU8,
-}
-
-impl WindowKeys {
-    fn new() -> Result<Self> {
-        Ok(Self(Mapping::anonymous(size_of::<History>() << 24)?))
-    }
-
-    fn of(&self, key: u32) -> &History {
-        // SAFETY: the mapping has an entry for every number, and zeros are valid atomics.
-        unsafe { self.0.start().cast::<History>().add((key >> 8) as usize).as_ref() }
-    }
-
-    /// Records that a CQE has reported `key` as invalidated.
-    pub(crate) fn note_invalidation(&self, key: u32) {
-        self.of(key).invalidated.store(History::mark(key), Ordering::Release);
-    }
-}
-
-impl History {
-    fn mark(key: u32) -> u16 {
-        0x100 | u16::from(key as u8)
-    }
-
-    fn was_invalidated_by_peer(&self, key: u32) -> bool {
-        self.invalidated.load(Ordering::Acquire) == Self::mark(key)
-    }
-
-    /// Only the one window that has this number calls it.
-    fn next_variant(&self) -> u8 {
-        let variant = self.variant.load(Ordering::Relaxed).wrapping_add(1);
-        self.variant.store(variant, Ordering::Relaxed);
-        self.invalidated.store(0, Ordering::Relaxed);
-        variant
     }
 }

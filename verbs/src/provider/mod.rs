@@ -118,8 +118,11 @@ impl CqObject {
         }
     }
 
-    pub(crate) fn last_entry_of(&self, user_index: u16) -> Option<CqIndex> {
-        on_either!(self, cq => cq.last_entry_of(user_index.into()))
+    /// # Safety
+    /// As for [`mlx5::CqHandle::last_entry`].
+    pub(crate) unsafe fn last_entry(&self, wanted: impl Fn(&Cqe) -> bool) -> Option<CqIndex> {
+        // SAFETY: passed on to the caller.
+        unsafe { on_either!(self, cq => cq.last_entry(wanted)) }
     }
 
     pub(crate) fn is_unconsumed(&self, index: CqIndex) -> bool {

@@ -99,6 +99,9 @@ impl QueuePair {
         Error::check_limit("the number of send segments", options.send_segments, limits.segments)?;
         Error::check_limit("the number of receive segments", options.receive_segments, limits.segments)?;
         let local = LocalEnd::choose(device, options)?;
+        if options.windows {
+            device.window_keys()?.watch(receive_cq);
+        }
         let room = match send_cq.is(receive_cq) {
             // One reservation, so that a refusal states the whole need, and one retirement covers both queues.
             true => [send_cq.reserve(options.send_depth + receive_depth)?, send_cq.reserve(0)?],
@@ -124,12 +127,20 @@ impl QueuePair {
             Tracker::new(receive_depth, &owner, srq.map(|srq| Arc::clone(&srq.0.slots)));
         lease.publish([send_tracker, receive_tracker]);
         let (inline, atomics) = (rings.granted().max_inline_data, limits.atomics && transport.is_reliable());
+        let domain = device.domain_id();
         let mut qp = Self {
             rings,
             sends,
             receives,
-            send_limits: SendLimits { segments: asked.max_send_sge, inline, transport, atomics, scatters },
-            receive_limits: SendLimits::for_receives(asked.max_recv_sge, options.scatter_to_cqe),
+            send_limits: SendLimits {
+                segments: asked.max_send_sge,
+                inline,
+                transport,
+                atomics,
+                scatters,
+                domain,
+            },
+            receive_limits: SendLimits::for_receives(asked.max_recv_sge, options.scatter_to_cqe, domain),
             has_windows: options.windows,
             owes_fence: false,
             process: device.uverbs().process(),
@@ -205,7 +216,10 @@ impl QueuePair {
     }
 
     fn reset_on(&mut self, cqs: &mut [&mut CompletionQueue]) -> Result<Vec<Completion>> {
-        if !self.room.iter().all(|room| cqs.iter().any(|cq| room.cq.is(cq.handle()))) {
+        // A stranger among them may be another device's, where our user index means another queue pair.
+        let is_given = |room: &Reservation| cqs.iter().any(|cq| room.cq.is(cq.handle()));
+        let is_ours = |cq: &&mut CompletionQueue| self.room.iter().any(|room| room.cq.is(cq.handle()));
+        if !self.room.iter().all(is_given) || !cqs.iter().all(is_ours) {
             return Err(
                 self.named(Error::invalid("a reset needs the completion queues that it was created with"))
             );

@@ -26,6 +26,10 @@ impl QueuePair {
             Err(Refusal::window("a window opens at least 1 byte and less than 2 GiB"))
         } else if !B::WRITABLE && rights.intersects(Access::WRITE | Access::ATOMIC) {
             Err(Refusal::window("a shared buffer can be opened for reading only"))
+        } else if B::IS_DEVICE_MEMORY
+            && let Err(foreign) = buffer.span().check_domain(self.device.domain_id())
+        {
+            Err(foreign)
         } else {
             window.check_bind(&self.device).and_then(|()| self.admit_key_change(id.is_some()))
         };

@@ -3,6 +3,7 @@
 use bareverbs_mlx5::wqe::{Data, DataSegment};
 
 use self::sealed::{Payload, Target};
+use crate::device::DomainId;
 use crate::memory::Spanned;
 use crate::{AnyBuffer, Buffer, BufferList, DeviceBuffer, ExposedBuffer, Refusal, SharedBuffer, Transport};
 
@@ -29,6 +30,7 @@ pub struct SendLimits {
     pub(crate) atomics: bool,
     /// Whether data can arrive inside a CQE, from where the CPU must copy it.
     pub(crate) scatters: bool,
+    pub(crate) domain: DomainId,
 }
 
 impl SendLimits {
@@ -37,8 +39,8 @@ impl SendLimits {
     pub(crate) const LEAST_INLINE: u32 = 28;
 
     /// What a queue of receives takes.
-    pub(crate) fn for_receives(segments: u32, scatters: bool) -> Self {
-        Self { segments, inline: 0, transport: Transport::Rc, atomics: false, scatters }
+    pub(crate) fn for_receives(segments: u32, scatters: bool, domain: DomainId) -> Self {
+        Self { segments, inline: 0, transport: Transport::Rc, atomics: false, scatters, domain }
     }
 
     /// For a sink that the poller cannot copy into.
@@ -116,7 +118,10 @@ macro_rules! buffers {
 
             /// A range that is too long has an empty segment, which the provider tests for anyway.
             #[inline(always)]
-            fn check(&self, _: &SendLimits) -> Result<(), Refusal> {
+            fn check(&self, limits: &SendLimits) -> Result<(), Refusal> {
+                if Self::IS_DEVICE_MEMORY {
+                    self.span().check_domain(limits.domain)?;
+                }
                 if self.span().segment().is_empty() && !self.is_empty() { Err(too_long(self.len())) } else { Ok(()) }
             }
 
@@ -161,6 +166,9 @@ impl Payload for BufferList {
 
     #[inline(always)]
     fn check(&self, limits: &SendLimits) -> Result<(), Refusal> {
+        if self.has_device_memory() {
+            self.check_device_memory(limits.domain)?;
+        }
         check_list(self.segments().len(), self.total_len(), limits)
     }
 

@@ -62,6 +62,9 @@ pub enum Refusal {
         /// The remote address.
         address: u64,
     },
+    /// An atomic's list has more than one buffer.
+    #[error("an atomic needs its 8 bytes in one buffer")]
+    SplitAtomic,
     /// The device has no atomics.
     #[error("the device has no atomics")]
     NoAtomics,
@@ -71,6 +74,11 @@ pub enum Refusal {
     /// The queue [scatters to CQEs](crate::QpOptions::scatter_to_cqe), and the CPU cannot copy into this memory.
     #[error("the queue scatters small messages to CQEs, so it cannot fill device memory or a raw segment")]
     NotCopyable,
+    /// The [device memory](crate::DeviceBuffer) is registered in another domain, or on another device.
+    #[error(
+        "the device memory is registered on another device or domain; move it with `DeviceBuffer::move_to`"
+    )]
+    ForeignMemory,
     /// The transport does not have this operation.
     #[error("a {transport} queue pair has no {operation}")]
     #[non_exhaustive]

@@ -140,6 +140,11 @@ impl Lease {
         Ok(Self { adapter: Arc::clone(adapter), index, trackers: None })
     }
 
+    /// Whether `cqe` is of its queue pair.
+    pub(crate) fn owns(&self, cqe: &Cqe) -> bool {
+        cqe.user_index() == u32::from(self.index)
+    }
+
     /// Lets pollers find the trackers of the send queue and the receive queue.
     pub(crate) fn publish(&mut self, trackers: [Arc<Tracker>; 2]) {
         let registry = &self.adapter.registry;

@@ -1,6 +1,6 @@
 //! A request for the send queue.
 
-use bareverbs_mlx5::wqe::{self, Opcode, RemoteAddress, flag};
+use bareverbs_mlx5::wqe::{self, Data, Opcode, RemoteAddress, flag};
 
 use super::SendLimits;
 use crate::{Operation, Refusal, RemoteBuffer, Sink, Source};
@@ -140,6 +140,8 @@ impl<P: Source> Request<P> {
             true if len != size_of::<u64>() || !address.is_multiple_of(8) => {
                 Err(Refusal::BadAtomic { len, address })
             }
+            // The send ring has no room for both its operands and a full list.
+            true if matches!(self.payload.data(), Data::Segments([_, _, ..])) => Err(Refusal::SplitAtomic),
             _ => Ok(()),
         }
     }

@@ -36,24 +36,36 @@ impl CqRing {
         name
     }
 
+    /// The index of the oldest entry that waits, and how many do.
+    ///
+    /// If the poller runs meanwhile, the count may be too high but misses no entry that was there before the call.
+    /// Read in the other order, the producer could lap a stale consumer, and a full ring would seem empty.
+    fn waiting(&self) -> (u32, u32) {
+        let end = self.ring.producer();
+        let first = self.ring.consumer();
+        (first, self.ring.distance(first, end))
+    }
+
     /// The entries that wait, oldest first, each with its index.
     fn entries(&self) -> impl DoubleEndedIterator<Item = (u32, WorkCompletion)> {
-        let first = self.ring.consumer();
-        (first..first + self.ring.distance(first, self.ring.producer())).map(|index| {
+        let (first, count) = self.waiting();
+        (first..first + count).map(|index| {
             // SAFETY: the slot is mapped. If the poller passes it, the kernel may rewrite it under this
             // volatile read, and then the answer no longer matters.
             (index, unsafe { self.ring.slot(index).cast::<WorkCompletion>().read_volatile() })
         })
     }
 
-    pub(crate) fn last_entry_of(&self, user_index: u32) -> Option<CqIndex> {
-        let last = self.entries().rfind(|(_, entry)| self.name(entry).user_index == user_index);
+    /// # Safety
+    /// As for [`bareverbs_mlx5::CqHandle::last_entry`].
+    pub(crate) unsafe fn last_entry(&self, wanted: impl Fn(&Cqe) -> bool) -> Option<CqIndex> {
+        let last = self.entries().rfind(|(_, entry)| wanted(&translate(entry, self.name(entry))));
         last.map(|(index, _)| CqIndex::new(index)).filter(|&index| self.is_unconsumed(index))
     }
 
     pub(crate) fn is_unconsumed(&self, index: CqIndex) -> bool {
-        let consumer = self.ring.consumer();
-        self.ring.distance(consumer, index.get()) < self.ring.distance(consumer, self.ring.producer())
+        let (first, count) = self.waiting();
+        self.ring.distance(first, index.get()) < count
     }
 }
 
