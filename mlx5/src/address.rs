@@ -20,6 +20,7 @@ impl Context {
     ///
     /// On RoCE the kernel finds the next hop, and the object that it returns must outlive the vector's use: it
     /// keeps the source GID in its slot.
+    #[doc(hidden)]
     pub fn address_vector(
         &self,
         domain: &Arc<Object>,
@@ -37,6 +38,7 @@ impl Context {
 
 impl AddressVector {
     /// The vector of `path`, whose source GID is of this `kind`. `mac` is the next hop on RoCE.
+    #[doc(hidden)]
     pub fn new(path: &QpDestination, kind: GidKind, mac: [u8; 6]) -> Self {
         let (rate, label) = (rate_code(path.static_rate) << 4, path.flow_label & FLOW_LABEL_MASK);
         let mut vector = Self::default();

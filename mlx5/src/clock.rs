@@ -25,6 +25,7 @@ enum Source {
 
 impl Context {
     /// The device's clock: as the kernel keeps it where it does, and otherwise by its nominal frequency.
+    #[doc(hidden)]
     pub fn clock(&self) -> Result<Clock> {
         let uverbs = self.uverbs();
         uverbs.check_process("map the clock")?;

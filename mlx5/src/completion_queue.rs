@@ -22,6 +22,7 @@ const MAX_ENTRIES: u32 = 1 << 22;
 
 /// The size of a ring's entries.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum CqeSize {
     /// One [`Cqe`].
     #[default]
@@ -110,8 +111,14 @@ pub struct CqHandle(Arc<Backing<CqMemory>>);
 
 impl CqHandle {
     /// The kernel's object.
+    #[doc(hidden)]
     pub fn object(&self) -> &Object {
         &self.0.object
+    }
+
+    /// What must be told of activity on the queue, if the device is software.
+    pub fn attendant(&self) -> Option<Arc<dyn bareverbs_uverbs::Attendant>> {
+        self.object().attendant()
     }
 
     /// The device's number for the queue.
@@ -178,6 +185,7 @@ pub struct CompletionQueue {
 
 impl CompletionQueue {
     /// Creates a completion queue.
+    #[doc(hidden)]
     pub fn new(context: &Context, options: &CqOptions<'_>) -> Result<Self> {
         context.uverbs().check_process("create a completion queue")?;
         Error::check_limit(
@@ -249,6 +257,7 @@ impl CompletionQueue {
 
     /// As [`peek`](Self::peek), but it tells the common case from the others with a single test.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn classify(&self) -> Next<'_> {
         let (ring, cqe) = (&self.ring, self.ring.cqe(self.consumer));
         // Its owner bit is clear if the entry is of this lap.

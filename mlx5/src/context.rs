@@ -23,6 +23,7 @@ pub struct Context {
 
 impl Context {
     /// Negotiates a context with dynamic UARs and version 1 CQEs.
+    #[doc(hidden)]
     pub fn open(file: Arc<dyn DeviceFile>) -> Result<Self> {
         #[cfg(feature = "trace")]
         crate::trace::start()?;
@@ -58,22 +59,31 @@ impl Context {
 
     /// Places the rings that are created from now on on this NUMA node.
     #[must_use]
+    #[doc(hidden)]
     pub fn on_numa_node(mut self, node: Option<u32>) -> Self {
         self.numa_node = node;
         self
     }
 
+    /// Whether the CPU combines writes to this device, as BlueFlame needs.
+    pub fn has_blueflame(&self) -> bool {
+        self.terms.bf_reg_size != 0
+    }
+
     /// The device-independent context.
+    #[doc(hidden)]
     pub fn uverbs(&self) -> &Arc<uverbs::Context> {
         &self.uverbs
     }
 
     /// The limits and features that the kernel stated.
+    #[doc(hidden)]
     pub fn terms(&self) -> &abi::AllocContextResponse {
         &self.terms
     }
 
     /// Allocates a protection domain, and returns it with the device's number for it.
+    #[doc(hidden)]
     pub fn alloc_pd(&self) -> Result<(Object, u32)> {
         let mut response = abi::AllocPdResponse::default();
         let domain = self.uverbs.alloc_pd(DriverData::new(&(), &mut response))?;

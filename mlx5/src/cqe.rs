@@ -3,9 +3,9 @@
 use std::fmt;
 use std::ops::Deref;
 
-use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use crate::endian::{Be16, Be32, Be64, byte_conversions};
 use crate::fields::{self, Field, FieldList, named};
 use crate::{WqeCounter, wqe};
 
@@ -69,25 +69,25 @@ pub struct Cqe {
     /// Fields of Ethernet queues.
     pub reserved1: [u8; 4],
     /// A datagram's source LID.
-    pub source_lid: U16,
+    pub source_lid: Be16,
     /// A datagram's header kind and service level, and its source's number.
-    pub flags_and_source: U32,
+    pub flags_and_source: Be32,
     /// Fields of Ethernet queues.
     pub reserved2: [u8; 4],
     /// The 24-bit index that the queue pair was created with.
-    pub user_index: U32,
+    pub user_index: Be32,
     /// The immediate value, or the key that was invalidated.
-    pub immediate: U32,
+    pub immediate: Be32,
     /// Fields of tag matching.
     pub reserved3: [u8; 4],
     /// The bytes received or read.
-    pub len: U32,
+    pub len: Be32,
     /// The device's clock. A failed completion has its vendor code and syndrome in the last two bytes.
-    pub timestamp: U64,
+    pub timestamp: Be64,
     /// The send WQE's opcode, and the queue pair's number.
-    pub opcode_and_qp: U32,
+    pub opcode_and_qp: Be32,
     /// The position of the WQE's first block.
-    pub wqe_counter: U16,
+    pub wqe_counter: Be16,
     /// Unused.
     pub signature: u8,
     /// The [`Opcode`] in the high four bits, and [`op_own`] in the low four. The device writes it last.
@@ -95,6 +95,8 @@ pub struct Cqe {
 }
 
 const _: () = assert!(size_of::<Cqe>() == 64);
+
+byte_conversions!(Cqe[64]);
 
 impl Cqe {
     /// The number of its [`Opcode`].

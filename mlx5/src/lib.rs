@@ -2,7 +2,8 @@
 //!
 //! The formats ([`wqe`], [`cqe`]) need no device. The queues ([`SendQueue`], [`ReceiveQueue`],
 //! [`CompletionQueue`]) are the rings and doorbells themselves: they keep no request ids and count no room,
-//! so posting is `unsafe`. The `bareverbs` crate builds the safe API on them.
+//! so posting is `unsafe`. The `bareverbs` crate creates them and builds the safe API on them. It has this crate as
+//! `bareverbs::mlx5`, and lends them out through `QueuePair::raw`, `CompletionQueue::raw` and `Device::mlx5`.
 //!
 //! ```
 //! use bareverbs_mlx5::wqe::{Addressing, Opcode, Wqe};
@@ -17,7 +18,14 @@
 //! println!("{wqe}");
 //! # Ok::<(), bareverbs_mlx5::wqe::DecodeError>(())
 //! ```
+//!
+//! # Stability
+//!
+//! What these pages show is kept in later releases, but for the implementations of `zerocopy`'s traits: use
+//! `from_bytes` and `to_bytes`. Whatever else is exported is hidden, serves the other crates of bareverbs, and may
+//! change in any release.
 
+#[doc(hidden)]
 pub mod abi;
 mod address;
 mod backing;
@@ -29,6 +37,7 @@ mod counter;
 pub mod cqe;
 mod dc_target;
 pub mod devx;
+mod endian;
 mod error;
 mod fields;
 mod mmio;
@@ -44,17 +53,25 @@ pub mod trace;
 pub mod uar;
 pub mod wqe;
 
-pub use clock::Clock;
-pub use completion_queue::{CompletionQueue, CqHandle, CqOptions, CqeSize, Next};
+pub use completion_queue::{CompletionQueue, CqHandle, CqeSize};
 pub use context::Context;
 pub use counter::{CqIndex, WqeCounter};
-pub use dc_target::DcTarget;
-pub use error::{Error, Result};
+pub use endian::{Be16, Be32, Be64};
 pub use fields::Field;
 pub use placement::{Placement, Purpose};
-pub use queue_pair::{QpHandle, QpOptions, QueuePair, Transport, WqeReader};
+pub use queue_pair::{QpHandle, QueuePair, Transport};
 pub use receive_queue::ReceiveQueue;
+pub use send_queue::SendQueue;
 pub use send_queue::deferred::{Doorbell, SendMark, write_blueflame};
-pub use send_queue::{SendQueue, ShortWqe};
-pub use shared_receive_queue::{SharedReceiveQueue, SrqHandle};
-pub use sizing::Geometry;
+pub use uar::DoorbellMode;
+#[doc(hidden)]
+pub use {
+    clock::Clock,
+    completion_queue::{CqOptions, Next},
+    dc_target::DcTarget,
+    error::{Error, Result},
+    queue_pair::{QpOptions, WqeReader},
+    send_queue::ShortWqe,
+    shared_receive_queue::{SharedReceiveQueue, SrqHandle},
+    sizing::Geometry,
+};

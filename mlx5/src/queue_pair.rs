@@ -50,6 +50,7 @@ impl Transport {
     }
 
     /// The kernel's [type](qp_type) for it.
+    #[doc(hidden)]
     pub const fn qp_type(self) -> u8 {
         match self {
             Self::Rc => qp_type::RC,
@@ -147,8 +148,14 @@ pub struct QpHandle(pub(crate) Arc<Backing<QpMemory>>);
 
 impl QpHandle {
     /// The kernel's object, for modifying and querying.
+    #[doc(hidden)]
     pub fn object(&self) -> &Object {
         &self.0.object
+    }
+
+    /// What must be told of activity on the queue, if the device is software.
+    pub fn attendant(&self) -> Option<Arc<dyn bareverbs_uverbs::Attendant>> {
+        self.object().attendant()
     }
 
     /// The queue pair's number.
@@ -157,6 +164,7 @@ impl QpHandle {
     }
 
     /// The sizes of its rings.
+    #[doc(hidden)]
     pub fn geometry(&self) -> &Geometry {
         &self.0.geometry
     }
@@ -176,6 +184,7 @@ impl QpHandle {
     }
 
     /// A reader of its send WQEs that does not keep it alive.
+    #[doc(hidden)]
     pub fn wqe_reader(&self) -> WqeReader {
         WqeReader(Arc::downgrade(&self.0))
     }
@@ -221,6 +230,7 @@ pub struct QueuePair {
 
 impl QueuePair {
     /// Creates a queue pair in the RESET state.
+    #[doc(hidden)]
     pub fn new(
         context: &Context,
         domain: &Arc<Object>,
@@ -283,6 +293,7 @@ impl QueuePair {
 
     /// Moves the queue pair to RESET and empties both rings. Once this has succeeded the device touches none
     /// of its requests' memory, but its CQEs remain until they are [purged](crate::CompletionQueue::purge).
+    #[doc(hidden)]
     pub fn reset(&mut self) -> uverbs::Result<()> {
         move_to_reset(self.handle.object())?;
         self.send.restart();

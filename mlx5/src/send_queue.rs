@@ -129,6 +129,7 @@ impl SendQueue {
 
     /// Builds the next WQE in registers, if it is of the common kind that fits one block.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn encode(&self, request: &Request, data: Data<'_>) -> Option<ShortWqe> {
         let (block, units) = self.with_standing_flags(request).as_block(data, self.next, self.queue)?;
         Some(ShortWqe { block, units, counter: self.next })
@@ -139,6 +140,7 @@ impl SendQueue {
     /// # Safety
     /// As for [`post`](Self::post), and nothing has been posted or staged since it was encoded.
     #[inline(always)]
+    #[doc(hidden)]
     pub unsafe fn post_short(&mut self, wqe: ShortWqe) {
         let ShortWqe { block, units, .. } = wqe;
         // SAFETY: the caller guarantees room.
@@ -173,6 +175,7 @@ impl SendQueue {
     /// # Safety
     /// As for [`post_short`](Self::post_short).
     #[inline(always)]
+    #[doc(hidden)]
     pub unsafe fn stage_short(&mut self, wqe: ShortWqe) {
         // SAFETY: the caller guarantees room.
         unsafe { self.store_block(wqe) };

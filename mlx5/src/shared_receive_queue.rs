@@ -7,9 +7,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use bareverbs_uverbs::{DriverData, Mapping, Object, SrqRequest};
-use zerocopy::big_endian::U16;
 
 use crate::backing::Backing;
+use crate::endian::Be16;
 use crate::receive_queue::write_list;
 use crate::record::{Record, Word};
 #[cfg(feature = "trace")]
@@ -147,7 +147,7 @@ impl SharedReceiveQueue {
         unsafe {
             let entry = self.entry(self.head);
             write_list(entry.add(UNIT_BYTES).cast(), self.stride - UNIT_BYTES, segments);
-            self.head = entry.add(LINK_OFFSET).cast::<U16>().read().get();
+            self.head = entry.add(LINK_OFFSET).cast::<Be16>().read().get();
         }
         self.posted = self.posted.plus(1);
         barrier::to_device();
@@ -161,7 +161,7 @@ impl SharedReceiveQueue {
     #[inline(always)]
     pub unsafe fn release(&mut self, index: u16) {
         // SAFETY: the tail is an entry of the ring that is not posted.
-        unsafe { self.entry(self.tail).add(LINK_OFFSET).cast::<U16>().write(index.into()) };
+        unsafe { self.entry(self.tail).add(LINK_OFFSET).cast::<Be16>().write(index.into()) };
         self.tail = index;
     }
 

@@ -70,7 +70,7 @@ impl PeerContext {
             // SAFETY: the link's handle keeps the ring mapped.
             ring: unsafe { Registration::new(peer, "the completion ring", memory, offer.memory(), false) }?,
             slots: PeerPages::new(peer, "the peek slots", slot_bytes, to_cpu)?,
-            attendant: handle.object().attendant(),
+            attendant: handle.attendant(),
             _handle: handle,
         };
         let cq = PeerCompletionQueue {

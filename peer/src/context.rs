@@ -87,7 +87,7 @@ impl PeerContext {
     /// Fails unless the peer has every capability in `all`, and one of `any` if that has some.
     pub(crate) fn require(&self, what: &str, all: Capabilities, any: Capabilities) -> Result<()> {
         self.check_process()?;
-        let names = |set: Capabilities| set.iter_names().map(|(name, _)| name).collect::<Vec<_>>();
+        let names = |set: Capabilities| set.names().collect::<Vec<_>>();
         let either = names(any).join(" or ");
         let mut missing = names(all - self.capabilities);
         if !any.is_empty() && !self.capabilities.intersects(any) {

@@ -27,7 +27,7 @@ impl CpuOptions {
     }
 
     /// How long one poll descriptor may wait before the stream fails. The default is a minute.
-    pub fn wait_timeout(self, timeout: Duration) -> Self {
+    pub fn timeout(self, timeout: Duration) -> Self {
         Self(Patience { timeout, ..self.0 })
     }
 

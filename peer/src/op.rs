@@ -7,41 +7,39 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 use bareverbs::mlx5::{barrier, write_blueflame};
 use bareverbs::{Result, mlx5};
 
-bitflags::bitflags! {
+bareverbs::flags! {
     /// The descriptors that a peer can run. Each is `1 << code` of its [`Op`].
-    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-    pub struct Capabilities: u32 {
+    Capabilities {
         /// [`Op::Fence`].
-        const FENCE = 1 << 0;
+        FENCE = 1 << 0,
         /// [`Op::Store64`].
-        const STORE_64 = 1 << 2;
+        STORE_64 = 1 << 2,
         /// [`Op::CopyBlock`].
-        const COPY_BLOCK = 1 << 3;
+        COPY_BLOCK = 1 << 3,
         /// [`Op::Store32`].
-        const STORE_32 = 1 << 4;
+        STORE_32 = 1 << 4,
         /// [`Op::PollAnd`].
-        const POLL_AND = 1 << 12;
+        POLL_AND = 1 << 12,
         /// [`Op::PollNor`].
-        const POLL_NOR = 1 << 13;
+        POLL_NOR = 1 << 13,
         /// [`Op::PollGeq`].
-        const POLL_GEQ = 1 << 14;
+        POLL_GEQ = 1 << 14,
     }
 
     /// What a fence orders, for which observer, and in which memory.
-    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-    pub struct Fence: u32 {
+    Fence {
         /// It orders reads.
-        const READS = 1;
+        READS = 1,
         /// It orders writes.
-        const WRITES = 2;
+        WRITES = 2,
         /// The CPU sees that order.
-        const FOR_CPU = 4;
+        FOR_CPU = 4,
         /// The adapter sees that order.
-        const FOR_ADAPTER = 8;
+        FOR_ADAPTER = 8,
         /// The earlier accesses are to host memory.
-        const HOST_MEMORY = 16;
+        HOST_MEMORY = 16,
         /// The earlier accesses are to the peer's memory.
-        const PEER_MEMORY = 32;
+        PEER_MEMORY = 32,
     }
 }
 

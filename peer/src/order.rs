@@ -55,7 +55,7 @@ impl SendLink {
             copies,
             serials: (0..slots).map(|_| AtomicU64::new(REVOKED)).collect(),
             turn: Mutex::default(),
-            attendant: handle.object().attendant(),
+            attendant: handle.attendant(),
             handle: handle.clone(),
         }
     }

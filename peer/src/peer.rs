@@ -7,22 +7,21 @@ use bareverbs::Result;
 
 use crate::Capabilities;
 
-bitflags::bitflags! {
+bareverbs::flags! {
     /// Who writes a buffer, and who reads it.
-    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-    pub struct Directions: u32 {
+    Directions {
         /// The CPU writes it.
-        const FROM_CPU = 1;
+        FROM_CPU = 1,
         /// The adapter writes it.
-        const FROM_ADAPTER = 2;
+        FROM_ADAPTER = 2,
         /// The peer writes it.
-        const FROM_PEER = 4;
+        FROM_PEER = 4,
         /// The CPU reads it.
-        const TO_CPU = 8;
+        TO_CPU = 8,
         /// The adapter reads it.
-        const TO_ADAPTER = 16;
+        TO_ADAPTER = 16,
         /// The peer reads it.
-        const TO_PEER = 32;
+        TO_PEER = 32,
     }
 }
 

@@ -74,7 +74,7 @@ impl PeerQueuePair {
         // SAFETY: nothing is posted or reset.
         let mlx5::QueuePair { send, handle, .. } = unsafe { inner.raw() }.expect(ON_MLX5);
         let (peer, register) = (context.peer(), send.doorbell_register());
-        let is_software = handle.object().attendant().is_some();
+        let is_software = handle.attendant().is_some();
         // A register with two halves is always one queue pair's own.
         let is_shared = register.len() == size_of::<u64>();
         let register_memory = if is_software { Memory::Host } else { Memory::Io };

@@ -58,7 +58,7 @@ impl Manager {
         let attachment = self.0.connect(worker, qp, hello, &CmOptions::new().timeout(timeout))?;
         loop {
             // The channel reports the timeout itself.
-            match self.0.wait(LONGEST_SLEEP)?.map(|event| event.kind) {
+            match self.0.next_event(LONGEST_SLEEP)?.map(|event| event.kind) {
                 Some(EventKind::Accepted) => break,
                 Some(EventKind::Failed(cause)) => return Err(refusal(cause)),
                 Some(EventKind::Disconnected) => return Err(disconnected()),
@@ -89,7 +89,7 @@ impl Manager {
         let mut watched: Vec<_> = descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         match ppoll(&mut watched, Some(timeout.min(LONGEST_SLEEP).into()), None) {
             Ok(_) | Err(Errno::EINTR) => Ok(()),
-            Err(cause) => Err(error!(Device, "cannot wait for events: {cause}")),
+            Err(cause) => Err(error!(System, "cannot wait for events: {cause}")),
         }
     }
 }

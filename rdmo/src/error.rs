@@ -9,7 +9,7 @@ bareverbs::uverbs::coded_enums! {
     /// What kind of thing went wrong. The codes are those on the wire, where 0 is success.
     ErrorKind {
         /// A message or an argument is malformed or too large.
-        InvalidValue = 1 "invalid value",
+        InvalidInput = 1 "invalid input",
         /// There is no such client, receive queue or region.
         NotFound = 2 "not found",
         /// The connection has a client already.
@@ -37,7 +37,7 @@ bareverbs::uverbs::coded_enums! {
         /// A wait has timed out.
         TimedOut = 14 "timed out",
         /// The device, the kernel or the network has refused.
-        Device = 15 "device error",
+        System = 15 "system error",
     }
 }
 
@@ -129,8 +129,8 @@ impl From<bareverbs::Error> for Error {
         let kind = match cause.kind() {
             bareverbs::ErrorKind::TimedOut => ErrorKind::TimedOut,
             bareverbs::ErrorKind::Exhausted => ErrorKind::Exhausted,
-            bareverbs::ErrorKind::InvalidInput | bareverbs::ErrorKind::InvalidData => ErrorKind::InvalidValue,
-            _ => ErrorKind::Device,
+            bareverbs::ErrorKind::InvalidInput | bareverbs::ErrorKind::InvalidData => ErrorKind::InvalidInput,
+            _ => ErrorKind::System,
         };
         Self::new(kind, cause)
     }

@@ -193,7 +193,7 @@ impl Initiator {
     /// Waits for the outcome of the oldest pending flush.
     pub fn wait_flush(&mut self) -> Result<()> {
         if self.pending_flushes() == 0 {
-            return Err(error!(InvalidValue, "no flush has been started"));
+            return Err(error!(InvalidInput, "no flush has been started"));
         }
         self.wait_until("answered a flush", |initiator| !initiator.outcomes.is_empty())?;
         self.outcomes.pop_front().expect("there is an outcome")
@@ -214,7 +214,7 @@ impl Initiator {
     ) -> Result<()> {
         if len > self.max_payload() {
             return Err(error!(
-                InvalidValue,
+                InvalidInput,
                 "the payload has {len} bytes, and the worker's limit is {}",
                 self.max_payload()
             ));

@@ -61,7 +61,7 @@ pub use mappable::MappableBuffer;
 pub use names::{Log, Region, RqId, Ticket};
 pub use options::{ConnectOptions, WorkerOptions};
 pub use target::{Answer, Command, Departure, Outcome, Target};
-pub use worker::{Stats, Worker};
+pub use worker::{Counters, Worker};
 
 /// The version of RDMO that all roles speak. A connection to any other is refused.
 pub const VERSION: u8 = 1;

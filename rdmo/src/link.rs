@@ -188,7 +188,7 @@ impl Link {
         }
         self.reported = self.consumed;
         match self.open.take() {
-            Some(Message { mut buffer, len }) if len > self.qp.max_inline() => {
+            Some(Message { mut buffer, len }) if len > self.qp.inline_bytes() => {
                 self.sent = self.sent.wrapping_add(1);
                 buffer.select(..len).expect("the message is within its buffer");
                 self.post(Request::send_with_immediate(buffer, self.consumed), true);

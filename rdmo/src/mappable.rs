@@ -61,7 +61,7 @@ impl MappableBuffer {
             Ok((Mapping::shared(file.as_fd(), 0, len)?, file))
         };
         let (mapping, file) = create()
-            .map_err(|cause| error!(Device, "cannot allocate {len} bytes of shared memory: {cause}"))?;
+            .map_err(|cause| error!(System, "cannot allocate {len} bytes of shared memory: {cause}"))?;
         Ok(Self { buffer: device.expose_mapping(mapping, Access::READ | Access::WRITE)?, file, secret })
     }
 

@@ -39,8 +39,13 @@ impl Region {
     }
 
     /// Its length in bytes.
-    pub const fn size(&self) -> u64 {
+    pub const fn len(&self) -> u64 {
         self.len
+    }
+
+    /// Whether it has no bytes.
+    pub const fn is_empty(&self) -> bool {
+        self.len == 0
     }
 }
 
@@ -59,7 +64,7 @@ impl FromStr for Region {
             Some(Self::new(hex(handle)?, hex(address)?, hex(len)?))
         };
         parse().ok_or_else(|| {
-            error!(InvalidValue, "a region has the form `{REGION_PREFIX},HANDLE,ADDRESS,LENGTH`")
+            error!(InvalidInput, "a region has the form `{REGION_PREFIX},HANDLE,ADDRESS,LENGTH`")
         })
     }
 }
@@ -148,14 +153,14 @@ impl FromStr for Ticket {
             Some(Self::new(worker.parse().ok()?, hex(client)?, hex(rq)?, secret.to_be_bytes()))
         };
         parse().ok_or_else(|| {
-            error!(InvalidValue, "a ticket has the form `{TICKET_PREFIX},WORKER,CLIENT,QUEUE,SECRET`")
+            error!(InvalidInput, "a ticket has the form `{TICKET_PREFIX},WORKER,CLIENT,QUEUE,SECRET`")
         })
     }
 }
 
 pub(crate) fn new_secret() -> Result<Secret> {
     let mut secret = Secret::default();
-    getrandom::fill(&mut secret).map_err(|cause| error!(Device, "cannot draw random bytes: {cause}"))?;
+    getrandom::fill(&mut secret).map_err(|cause| error!(System, "cannot draw random bytes: {cause}"))?;
     Ok(secret)
 }
 

@@ -1,15 +1,15 @@
 //! A ConnectX in software.
 //!
-//! One [`engine`] reads the WQE bytes and writes the CQE bytes that the hardware would, and reports by name what
+//! One engine reads the WQE bytes and writes the CQE bytes that the hardware would, and reports by name what
 //! a card would drop, misread or hang on. [`SoftDevice`] puts it behind the uverbs ABI, inside the process: that
 //! is `soft0`, which `bareverbs::Device::open("soft0")` opens. Open it from here to change its settings or to
 //! make it misbehave:
 //!
 //! ```
-//! use bareverbs_softnic::{Settings, SoftDevice};
+//! use bareverbs_softnic::{SoftOptions, SoftDevice};
 //! use bareverbs_uverbs::Mtu;
 //!
-//! let soft = SoftDevice::open(Settings::new().mtu(Mtu::Bytes1024))?;
+//! let soft = SoftDevice::open(&SoftOptions::new().mtu(Mtu::Bytes1024))?;
 //! // `bareverbs::Device::from_file("soft0", Driver::MLX5, soft.clone())` puts the safe API on it.
 //! let context = bareverbs_mlx5::Context::open(soft.clone())?;
 //! assert_eq!(context.uverbs().query_port(1)?.active_mtu, Mtu::Bytes1024.code());
@@ -18,6 +18,7 @@
 //! ```
 
 mod cm;
+#[doc(hidden)]
 pub mod engine;
 mod faults;
 mod firmware;
@@ -29,12 +30,14 @@ use std::io;
 use std::sync::Arc;
 
 use bareverbs_uverbs::DeviceFile;
+pub use engine::Violation;
 pub use faults::{Resource, When};
-pub use soft::{Settings, SoftDevice};
+pub use soft::{SoftDevice, SoftOptions};
 
 /// Opens `soft0` with the default settings.
+#[doc(hidden)]
 pub fn open() -> io::Result<Arc<dyn DeviceFile>> {
-    Ok(SoftDevice::open(Settings::new())?)
+    Ok(SoftDevice::open(&SoftOptions::new())?)
 }
 
 /// Locks a mutex whose contents stay valid if a holder panics.

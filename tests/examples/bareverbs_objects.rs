@@ -1,7 +1,7 @@
 //! Makes one of each kind of object beyond a plain reliable connection, as
 //! `tests/guest/programs/libibverbs_objects.c` does, so that the firmware commands of the two can be compared.
 
-use bareverbs::mlx5::CqeSize;
+use bareverbs::CqeSize;
 use bareverbs::{CqOptions, Device, Mtu, QpOptions, Result, SrqOptions, Transport};
 
 fn main() -> Result<()> {

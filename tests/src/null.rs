@@ -11,6 +11,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use bareverbs::Driver;
 use bareverbs::mlx5::cqe::Cqe;
 use bareverbs::mlx5::{CqIndex, abi as mlx5};
 use bareverbs::uverbs::abi::ioctl::{
@@ -18,7 +19,6 @@ use bareverbs::uverbs::abi::ioctl::{
     query_gid_table, query_port, reg_dmabuf_mr,
 };
 use bareverbs::uverbs::abi::verbs::{self as abi, write_command};
-use bareverbs::uverbs::discovery::Driver;
 use bareverbs::uverbs::{Call, DeviceFile, Mapping};
 use bareverbs::{CompletionQueue, Device, LinkLayer, Mtu, PortState};
 use zerocopy::IntoBytes;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bareverbs::uverbs::discovery::Driver;
+use bareverbs::Driver;
 use bareverbs::{Buffer, Completion, CompletionQueue, ConnectOptions, Device, QpOptions, QueuePair, Result};
-use bareverbs_softnic::{Settings, SoftDevice};
+use bareverbs_softnic::{SoftDevice, SoftOptions};
 
 /// How long a test waits for something that must happen.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -25,8 +25,8 @@ pub struct Side {
 
 impl Side {
     /// An end that is not connected.
-    pub fn new(settings: Settings, options: &QpOptions) -> Result<Self> {
-        let soft = SoftDevice::open(settings)?;
+    pub fn new(settings: SoftOptions, options: &QpOptions) -> Result<Self> {
+        let soft = SoftDevice::open(&settings)?;
         let device = Device::from_file("soft0", Driver::MLX5, Arc::clone(&soft) as _)?;
         let cq = device.completion_queue(1024)?;
         Ok(Self { qp: device.queue_pair(&cq, options)?, cq, device, soft })
@@ -35,8 +35,8 @@ impl Side {
     /// Two connected ends.
     pub fn pair(options: &QpOptions) -> Result<(Self, Self)> {
         Self::join(
-            Self::new(Settings::new(), options)?,
-            Self::new(Settings::new(), options)?,
+            Self::new(SoftOptions::new(), options)?,
+            Self::new(SoftOptions::new(), options)?,
             &ConnectOptions::new(),
         )
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bareverbs_rdmo::{DEFAULT_PORT, Stats, Worker, WorkerOptions};
+use bareverbs_rdmo::{Counters, DEFAULT_PORT, Worker, WorkerOptions};
 use clap::value_parser;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use serde_json::json;
@@ -80,7 +80,8 @@ pub fn run(common: &Common, args: &Args) -> Result<()> {
         eprintln!("listening on {address} with {}{hint}", crate::device_label(&device));
     }
 
-    let Stats { operations, failed_operations, flushes, rdma_writes, rdma_reads, .. } = worker.run(&STOP)?;
+    let Counters { operations, failed_operations, flushes, rdma_writes, rdma_reads, .. } =
+        worker.run(&STOP)?;
     let summary = match common.json {
         true => json!({
             "event": "stopped", "operations": operations, "failed_operations": failed_operations,

@@ -20,6 +20,7 @@ pub(crate) struct Removed;
 
 impl Error {
     /// Records that `action`, a phrase that can follow "cannot", failed.
+    #[doc(hidden)]
     pub fn new(action: impl Into<Cow<'static, str>>, cause: impl Into<io::Error>) -> Self {
         Self { action: action.into(), cause: cause.into() }
     }

@@ -94,6 +94,7 @@ impl GidEntry {
 }
 
 /// Declares an enumeration with a one-byte code and a printed name for each variant.
+#[doc(hidden)]
 #[macro_export]
 macro_rules! coded_enums {
     ($(

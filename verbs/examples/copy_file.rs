@@ -45,7 +45,7 @@ fn main() -> Result<()> {
     let Options { role, file, address, device } = Options::parse();
     let device = device.as_deref().map_or_else(Device::open_default_or_soft, Device::open)?;
     eprintln!("on {}{}", device.name(), if device.info().is_software() { " (software device)" } else { "" });
-    let options = EngineOptions::new().connections(1).by_address(CmOptions::new().timeout(PATIENCE));
+    let options = EngineOptions::new().max_connections(1).by_address(CmOptions::new().timeout(PATIENCE));
     let reactor = Reactor::with_thread(Engine::new(&device, &options)?)?;
     let (bytes, checksum) = match role {
         Role::Serve => serve(&reactor, &address, &file),

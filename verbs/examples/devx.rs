@@ -12,7 +12,6 @@ use bareverbs::mlx5::devx::layout::{command, cq, mkey, optional, path, qp, roce_
 use bareverbs::mlx5::devx::{Devx, Mailbox, Object, Opcode, Resource, UarKind};
 use bareverbs::mlx5::wqe::{self, BLOCK_BYTES, Control, DataSegment, RemoteAddress};
 use bareverbs::{Device, GidKind, LinkLayer, Port, mlx5};
-use zerocopy::IntoBytes;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -98,17 +97,18 @@ fn main() -> Result<()> {
     };
     let target = RemoteAddress::new(address + TARGET_OFFSET as u64, key);
     let source = DataSegment::new(address, MESSAGE.len() as u32, key);
-    let write = [control.as_bytes(), target.as_bytes(), source.as_bytes()].concat();
+    let write = [control.to_bytes(), target.to_bytes(), source.to_bytes()].concat();
     send_ring.write(0, &write);
     records.write_record(QP_RECORD + 4, write.len().div_ceil(BLOCK_BYTES) as u32);
     // SAFETY: the write stays inside `data`.
     unsafe { uar.ring(&write) };
 
-    let (mut entry, deadline) = (Cqe::default(), Instant::now() + Duration::from_secs(30));
+    let (mut entry, deadline) = ([0; size_of::<Cqe>()], Instant::now() + Duration::from_secs(30));
     loop {
-        cq_ring.read(size_of::<Cqe>() - 1, entry.op_own.as_mut_bytes());
+        let mut last = [0];
+        cq_ring.read(entry.len() - 1, &mut last);
         // On the ring's first lap, the device writes an owner bit of 0.
-        if entry.op_own != NEVER_WRITTEN && entry.op_own & op_own::OWNER == 0 {
+        if last[0] != NEVER_WRITTEN && last[0] & op_own::OWNER == 0 {
             break;
         }
         if Instant::now() > deadline {
@@ -117,7 +117,8 @@ fn main() -> Result<()> {
         uar.idle();
     }
     mlx5::barrier::from_device();
-    cq_ring.read(0, entry.as_mut_bytes());
+    cq_ring.read(0, &mut entry);
+    let entry = Cqe::from_bytes(entry);
     records.write_record(CQ_RECORD, 1);
     print!("{entry}");
 

@@ -25,7 +25,7 @@ fn main() -> Result<()> {
     } else {
         let pool = side.device.pool(count, MESSAGE_BYTES)?;
         while let Some(buffer) = pool.take() {
-            side.engine.receive_shared(0, buffer)?;
+            side.engine.post_shared_receive(0, buffer)?;
         }
         for _ in 0..count {
             let (connection, receive) = side.completed()?;

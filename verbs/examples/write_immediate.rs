@@ -19,7 +19,7 @@ fn main() -> Result<()> {
     } else {
         let memory = side.device.expose(MESSAGE_BYTES, Access::WRITE)?;
         side.publish(&memory.remote())?;
-        side.engine.receive_shared(0, ())?;
+        side.engine.post_shared_receive(0, ())?;
         let (_, receive) = side.completed()?;
         common::expect(&receive, Operation::ReceiveWrite, Some(IMMEDIATE))?;
         let mut text = vec![0; receive.received_len()];

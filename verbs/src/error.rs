@@ -11,7 +11,7 @@ use crate::{Status, mlx5, uverbs};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What kind of thing went wrong.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// There is no such device, port or GID.
@@ -47,6 +47,7 @@ pub enum ErrorKind {
 }
 
 /// What happened, to which object, and what to check.
+#[derive(Clone)]
 pub struct Error(Box<Details>);
 
 #[derive(Clone)]
@@ -78,11 +79,6 @@ impl Error {
     /// zeros.
     pub fn rejection(&self) -> Option<&[u8]> {
         self.0.rejection.as_deref()
-    }
-
-    /// A copy, for an error that several callers must each be given.
-    pub(crate) fn duplicate(&self) -> Self {
-        Self(self.0.clone())
     }
 
     pub(crate) fn rejected(data: &[u8]) -> Self {

@@ -34,12 +34,37 @@
 //! its buffers are leaked. Memory that a peer can reach is an [`ExposedBuffer`], and never a Rust reference.
 //!
 //! Handles may be dropped in any order. In a forked child they are inert.
+//!
+//! # Conventions
+//!
+//! These hold in `bareverbs-xio`, `bareverbs-rdmo` and `bareverbs-peer` too.
+//!
+//! - Options start from `new()`, have a setter for each field, and are passed by reference. Where a call has a short
+//!   form with the defaults, the long one ends in `_with`.
+//! - `poll` never blocks. When its time is up, a `wait` fails as [`TimedOut`](ErrorKind::TimedOut), and a `next_`
+//!   returns `None`. `Duration::MAX` is no limit.
+//! - An error's `kind()` is for programs, and its text for people. A call that refuses a buffer hands it back.
+//! - A number of yours is an `id` on a request to a device or a worker, and a `tag` on anything else.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `soft` (default) | The software device, `soft0`. |
+//! | `tokio` | Futures that a Tokio runtime wakes, with no thread of their own. |
+//! | `trace` | A record of every WQE, doorbell and CQE, in the file that `BAREVERBS_TRACE` names. |
+//!
+//! # Stability
+//!
+//! What these pages show is kept in later releases. Hidden items serve the other crates of bareverbs, and may change
+//! in any release, as may the text of errors and the defaults that tune speed.
 
 pub mod cm;
 mod completion;
 mod descriptor;
 mod device;
 mod error;
+mod flags;
 pub mod future;
 mod memory;
 mod options;
@@ -54,9 +79,10 @@ mod work;
 
 /// The provider underneath, for [raw access](QueuePair::raw) and for the formats of WQEs and CQEs.
 pub use bareverbs_mlx5 as mlx5;
-pub use bareverbs_mlx5::Transport;
+pub use bareverbs_mlx5::{CqeSize, DoorbellMode, Transport};
 /// The kernel ABI underneath, for [devices of your own](Device::from_file).
 pub use bareverbs_uverbs as uverbs;
+pub use bareverbs_uverbs::discovery::Driver;
 pub use bareverbs_uverbs::{Gid, GidEntry, GidKind, LinkLayer, Mtu, PortState, QpState};
 pub use completion::{Clock, Completion, CompletionQueue, CqHandle, CqOptions, Operation, Status, Timestamp};
 pub use descriptor::{Descriptor, DescriptorFile};

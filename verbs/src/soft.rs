@@ -29,10 +29,10 @@
 //! # Ok::<(), bareverbs::Error>(())
 //! ```
 //!
-//! To fail the opening itself, or to change the [`Settings`], open a [`SoftDevice`] first and pass it to
+//! To fail the opening itself, or to change the [`SoftOptions`], open a [`SoftDevice`] first and pass it to
 //! [`Device::from_file`](crate::Device::from_file).
 
-pub use bareverbs_softnic::{Resource, Settings, SoftDevice, When};
+pub use bareverbs_softnic::{Resource, SoftDevice, SoftOptions, Violation, When};
 
 use crate::mlx5::cqe::Syndrome;
 use crate::{Error, Status};

@@ -16,5 +16,5 @@ fn main() -> Result<()> {
         let response = context.call(connection, line?, TIMEOUT)?;
         println!("{}", String::from_utf8_lossy(&response.data()));
     }
-    context.shut_down(TIMEOUT, |_, _| Ok(()))
+    context.shutdown(TIMEOUT, |_, _| Ok(()))
 }

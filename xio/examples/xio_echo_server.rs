@@ -1,5 +1,7 @@
 //! Answers each request with its own contents: `xio_echo_server [URI]`.
 
+use std::time::Duration;
+
 use bareverbs::Device;
 use bareverbs_xio::{Context, Event, Result};
 
@@ -9,7 +11,7 @@ fn main() -> Result<()> {
     let listener = context.bind(&uri)?;
     println!("listening at {} on {}", listener.uri(), context.device().name());
 
-    context.run(None, |context, event| {
+    context.run(Duration::MAX, |context, event| {
         if let Event::Request(request) = event {
             let (responder, message) = request.into_message();
             context.respond(responder, message)?;

@@ -58,7 +58,7 @@ fn execute(store: &Store, mut request: Message) -> Message {
 }
 
 fn small_context(device: &Device) -> Result<Context> {
-    Context::with_options(device, ContextOptions::new().max_connections(16))
+    Context::with_options(device, &ContextOptions::new().max_connections(16))
 }
 
 fn work(
@@ -71,7 +71,7 @@ fn work(
     let mut context = small_context(device)?;
     portals.send(context.bind_with(at, server)?.uri()).expect("the first thread waits for it");
     drop(portals);
-    context.run(None, |context, event| {
+    context.run(Duration::MAX, |context, event| {
         if let Event::Request(request) = event {
             let (responder, request) = request.into_message();
             if let Err(error) = context.respond(responder, execute(store, request)) {
@@ -83,7 +83,7 @@ fn work(
 }
 
 fn serve(device: &Device, uri: &str, threads: usize) -> Result<()> {
-    let (server, store) = (Server::screening(SessionOptions::new()), Arc::<Store>::default());
+    let (server, store) = (Server::screening(&SessionOptions::new()), Arc::<Store>::default());
     let mut context = small_context(device)?;
     let listener = context.bind_with(uri, &server)?;
     let any_port = format!("rdma://{}", std::net::SocketAddr::new(listener.local_addr().ip(), 0));
@@ -104,7 +104,7 @@ fn serve(device: &Device, uri: &str, threads: usize) -> Result<()> {
     }
     println!("listening at {} on {}, with {threads} workers", listener.uri(), device.name());
 
-    context.run(None, |context, event| {
+    context.run(Duration::MAX, |context, event| {
         if let Event::SessionRequest(request) = event
             && let Err(error) = context.accept(&request, &[], &portals)
         {
@@ -127,7 +127,7 @@ fn ask(device: &Device, uri: &str, operation: u8, key: &str) -> Result<()> {
         return Err(Error::new(ErrorKind::InvalidInput, String::from_utf8_lossy(response.header())));
     }
     std::io::stdout().write_all(&response.data())?;
-    context.shut_down(TIMEOUT, |_, _| Ok(()))
+    context.shutdown(TIMEOUT, |_, _| Ok(()))
 }
 
 fn main() -> ExitCode {

@@ -51,11 +51,11 @@ pub enum Event {
     Reconnected(ConnectionId),
     /// A connection has ended: in good order, or with `error`. One that was refused or rejected ends so too.
     #[non_exhaustive]
-    Closed { connection: ConnectionId, user_data: u64, error: Option<Error> },
+    Closed { connection: ConnectionId, tag: u64, error: Option<Error> },
     /// The last connection of a session has ended, in this context.
     SessionEnded(Session),
     /// A listener has failed, or has turned away a client that never got as far as a connection.
-    ListenerError(Error),
+    ListenerFailed(Error),
 
     /// A [timer](crate::Context::add_timer) has run out.
     Timer(TimerId),

@@ -231,7 +231,7 @@ impl Announcement<'_> {
 
     /// Appends a buffer, with a number of yours. The selected ranges are filled in order and cut to what
     /// arrived, and the context supplies more if they are too short. [`Incoming::into_message`] gives them back.
-    pub fn supply(&mut self, buffer: Buffer, user_data: u64) {
-        self.buffers.body_mut().entries.push(crate::Entry { data: buffer.into(), user_data });
+    pub fn supply(&mut self, buffer: Buffer, tag: u64) {
+        self.buffers.body_mut().entries.push(crate::Entry { data: buffer.into(), tag });
     }
 }

@@ -103,7 +103,7 @@ pub struct Entry {
     /// Its bytes.
     pub data: Data,
     /// A number of yours, which does not travel.
-    pub user_data: u64,
+    pub tag: u64,
 }
 
 /// A header and a scatter list, owned by the connection from when it is sent until it comes back.
@@ -119,7 +119,7 @@ pub(crate) struct Body {
     pub(crate) entries: Vec<Entry>,
     /// An emptied copy, kept for its capacity.
     spare: Vec<u8>,
-    user_data: u64,
+    tag: u64,
     pub(crate) serial: Option<u64>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) submitted_at: Option<Instant>,
@@ -153,8 +153,8 @@ impl Message {
 
     /// Appends an entry that has a number of yours.
     #[inline]
-    pub fn with_entry(mut self, data: impl Into<Data>, user_data: u64) -> Self {
-        self.body_mut().entries.push(Entry { data: data.into(), user_data });
+    pub fn with_entry(mut self, data: impl Into<Data>, tag: u64) -> Self {
+        self.body_mut().entries.push(Entry { data: data.into(), tag });
         self
     }
 
@@ -168,8 +168,8 @@ impl Message {
 
     /// Sets a number of yours, which does not travel.
     #[inline]
-    pub fn with_user_data(mut self, user_data: u64) -> Self {
-        self.body_mut().user_data = user_data;
+    pub fn with_tag(mut self, tag: u64) -> Self {
+        self.body_mut().tag = tag;
         self
     }
 
@@ -251,8 +251,8 @@ impl Message {
 
     /// The number of yours.
     #[inline]
-    pub fn user_data(&self) -> u64 {
-        self.body().user_data
+    pub fn tag(&self) -> u64 {
+        self.body().tag
     }
 
     /// The serial number that it was last sent with. A response has its request's.
@@ -308,7 +308,7 @@ fn recycle(mut body: Box<Body>) {
         }
     }
     body.header.clear();
-    (body.user_data, body.serial, body.timeout, body.submitted_at) = (0, None, None, None);
+    (body.tag, body.serial, body.timeout, body.submitted_at) = (0, None, None, None);
     (body.wants_receipt, body.wants_notice, body.wants_rendezvous) = (false, false, false);
     body.response_buffers = None;
     // While the thread is ending there is no cache, and the body is freed.
@@ -370,12 +370,12 @@ mod tests {
 
     #[test]
     fn a_reused_message_remembers_nothing() {
-        let first = Message::from("secret").with_header("h").with_user_data(7).with_receipt().with_notice();
+        let first = Message::from("secret").with_header("h").with_tag(7).with_receipt().with_notice();
         let place = first.entries()[0].data.as_ptr();
         drop(first.with_timeout(Duration::ZERO).with_rendezvous());
         let second = Message::from("new");
         assert_eq!(second.entries()[0].data.as_ptr(), place, "the copy's room is reused");
-        assert_eq!((second.header(), second.to_vec(), second.user_data()), (&b""[..], b"new".to_vec(), 0));
+        assert_eq!((second.header(), second.to_vec(), second.tag()), (&b""[..], b"new".to_vec(), 0));
         let Body { wants_receipt, wants_notice, wants_rendezvous, timeout, .. } = *second.body();
         assert_eq!((wants_receipt, wants_notice, wants_rendezvous, timeout), (false, false, false, None));
     }

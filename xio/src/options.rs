@@ -12,9 +12,9 @@ options! {
     /// What a [`Context`](crate::Context) is created with.
     ContextOptions {
         /// How long the loop polls after the last completion before it sleeps. `Duration::MAX` never sleeps.
-        busy_poll: Duration = Duration::from_micros(50),
+        spin_before_sleep: Duration = Duration::from_micros(50),
         /// A number of yours.
-        user_data: u64 = 0,
+        tag: u64 = 0,
         /// How many connections it holds at once. Clients beyond that are refused.
         max_connections: u32 = 100,
         /// How many receives each connection keeps posted, from 4 to 4096. One takes many small messages.

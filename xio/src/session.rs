@@ -20,7 +20,7 @@ struct Shared {
     options: SessionOptions,
     /// Where a server's session is listed.
     server: Option<Server>,
-    user_data: AtomicU64,
+    tag: AtomicU64,
     state: Mutex<State>,
 }
 
@@ -49,7 +49,7 @@ impl Session {
         let (peer_private_data, portals) = Default::default();
         let state =
             State { uri, token: None, peer_private_data, portals, joined: 0, members: 0, ended: false };
-        Self(Arc::new(Shared { options, server, user_data: AtomicU64::new(0), state: Mutex::new(state) }))
+        Self(Arc::new(Shared { options, server, tag: AtomicU64::new(0), state: Mutex::new(state) }))
     }
 
     /// The server's URI, with the host as a number, and after any redirection.
@@ -58,23 +58,23 @@ impl Session {
     }
 
     /// What the client sent with its request, or the server with its acceptance.
-    pub fn peer_private_data(&self) -> Vec<u8> {
+    pub fn private_data(&self) -> Vec<u8> {
         self.state().peer_private_data.clone()
     }
 
     /// How many connections it has now, on this side.
-    pub fn connections(&self) -> usize {
+    pub fn connection_count(&self) -> usize {
         self.state().members
     }
 
     /// A number of yours, at first 0.
-    pub fn user_data(&self) -> u64 {
-        self.0.user_data.load(Ordering::Acquire)
+    pub fn tag(&self) -> u64 {
+        self.0.tag.load(Ordering::Acquire)
     }
 
     /// Sets that number.
-    pub fn set_user_data(&self, user_data: u64) {
-        self.0.user_data.store(user_data, Ordering::Release);
+    pub fn set_tag(&self, tag: u64) {
+        self.0.tag.store(tag, Ordering::Release);
     }
 
     pub(crate) fn options(&self) -> &SessionOptions {
@@ -171,17 +171,17 @@ pub struct Server {
 
 impl Server {
     /// A server that accepts every session.
-    pub fn new(options: SessionOptions) -> Self {
-        Self { options, ..Self::default() }
+    pub fn new(options: &SessionOptions) -> Self {
+        Self { options: options.clone(), ..Self::default() }
     }
 
     /// A server whose application decides on each [`SessionRequest`](crate::SessionRequest).
-    pub fn screening(options: SessionOptions) -> Self {
+    pub fn screening(options: &SessionOptions) -> Self {
         Self { screens: true, ..Self::new(options) }
     }
 
     /// How many sessions it has now.
-    pub fn sessions(&self) -> usize {
+    pub fn session_count(&self) -> usize {
         lock(&self.sessions).values().filter(|session| session.strong_count() > 0).count()
     }
 
@@ -197,6 +197,6 @@ impl Server {
 
 impl fmt::Debug for Server {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Server({} sessions)", self.sessions())
+        write!(f, "Server({} sessions)", self.session_count())
     }
 }

@@ -23,6 +23,7 @@
 //! }
 //! ```
 
+#[doc(hidden)]
 pub mod abi;
 pub mod capability;
 mod error;

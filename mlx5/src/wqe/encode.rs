@@ -34,6 +34,7 @@ pub struct Request {
 #[derive(Debug, Clone, Copy)]
 // A wide tag keeps a segment aligned, so that it is moved as words.
 #[repr(u64)]
+#[non_exhaustive]
 pub enum Data<'a> {
     /// Registered memory.
     Segment(DataSegment),

@@ -38,6 +38,7 @@ const UNITS_PER_BLOCK: usize = BLOCK_BYTES / UNIT_BYTES;
 
 /// A change to a type 2 memory window.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum KeyChange {
     /// Opens a free window to the peer of the queue pair that posts it.
     Bind {
@@ -67,7 +68,7 @@ impl KeyChange {
         let (key, table) = match *self {
             Self::Bind { key, variant, memory, rights } => {
                 umr.flags |= umr_flag::CHECK_FREE;
-                umr.mask |= mask::LEN | mask::START | mask::RIGHTS;
+                umr.mask.set(umr.mask.get() | mask::LEN | mask::START | mask::RIGHTS);
                 // A table is written in whole blocks.
                 umr.translation_units = (UNITS_PER_BLOCK as u16).into();
                 context.access =

@@ -1,10 +1,10 @@
 //! The segments of a WQE.
 
-use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::{BLOCK_BYTES, UNIT_BYTES};
 use crate::WqeCounter;
+use crate::endian::{Be16, Be32, Be64, byte_conversions};
 
 macro_rules! segments {
     ($($(#[$doc:meta])* $name:ident[$size:literal] $fields:tt)*) => {$(
@@ -12,7 +12,7 @@ macro_rules! segments {
         #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
         #[repr(C)]
         pub struct $name $fields
-        const _: () = assert!(size_of::<$name>() == $size);
+        byte_conversions!($name[$size]);
     )*};
 }
 
@@ -20,57 +20,57 @@ segments! {
     /// The start of every send WQE. Its first eight bytes are also the doorbell.
     Control[16] {
         /// A modifier, the 16-bit counter of the WQE's first block, and the opcode.
-        pub counter_and_opcode: U32,
+        pub counter_and_opcode: Be32,
         /// The queue pair's 24-bit number, and the WQE's size in units.
-        pub qp_and_units: U32,
+        pub qp_and_units: Be32,
         /// A signature and a DC stream, both unused.
         pub reserved: [u8; 3],
         /// See [`flag`](super::flag).
         pub flags: u8,
         /// The immediate value, or the key to change or invalidate.
-        pub immediate: U32,
+        pub immediate: Be32,
     }
 
     /// The remote memory of a write, a read or an atomic.
     RemoteAddress[16] {
         /// The first byte.
-        pub address: U64,
+        pub address: Be64,
         /// The key that opens it.
-        pub rkey: U32,
+        pub rkey: Be32,
         /// Zero.
-        pub reserved: U32,
+        pub reserved: Be32,
     }
 
     /// The operands of an atomic.
     Atomic[16] {
         /// The value to store, or to add.
-        pub swap_or_add: U64,
+        pub swap_or_add: Be64,
         /// The value to compare with.
-        pub compare: U64,
+        pub compare: Be64,
     }
 
     /// A reference to local memory.
     DataSegment[16] {
         /// The length in bytes, below 2^31. **The device reads 0 as 2 GiB.**
-        pub len: U32,
+        pub len: Be32,
         /// The key that opens it.
-        pub lkey: U32,
+        pub lkey: Be32,
         /// The first byte.
-        pub address: U64,
+        pub address: Be64,
     }
 
     /// The destination of a UD or DC request.
     AddressVector[48] {
         /// The DC key, or the Q_Key in the first four bytes.
-        pub key: U64,
+        pub key: Be64,
         /// Bit 31, which says that the vector is 48 bytes long, and the destination's number.
-        pub destination: U32,
+        pub destination: Be32,
         /// The rate in the high four bits and the service level in the low four.
         pub rate_and_service_level: u8,
         /// The source path bits.
         pub path_bits: u8,
         /// The destination LID, or the UDP source port on RoCE v2.
-        pub lid_or_udp_port: U16,
+        pub lid_or_udp_port: Be16,
         /// Zero.
         pub reserved: [u8; 4],
         /// The destination MAC address, on RoCE.
@@ -80,7 +80,7 @@ segments! {
         /// The hop limit.
         pub hop_limit: u8,
         /// Bit 30 for a GRH, the source GID's index from bit 20, and the flow label.
-        pub route: U32,
+        pub route: Be32,
         /// The destination GID.
         pub gid: [u8; 16],
     }
@@ -92,13 +92,13 @@ segments! {
         /// Zero.
         pub reserved0: [u8; 3],
         /// The length of the new translation, in units.
-        pub translation_units: U16,
+        pub translation_units: Be16,
         /// Where it goes in the key's table, in units: the low 16 bits.
-        pub translation_offset: U16,
+        pub translation_offset: Be16,
         /// One bit for each field of the [`KeyContext`] that is taken.
-        pub mask: U64,
+        pub mask: Be64,
         /// The high bits of the offset.
-        pub translation_offset_high: U32,
+        pub translation_offset_high: Be32,
         /// Zero.
         pub reserved1: [u8; 28],
     }
@@ -114,19 +114,19 @@ segments! {
         /// Zero.
         pub reserved0: u8,
         /// The number of the queue pair that it is bound to, or all ones, and the key's low byte.
-        pub qp_and_variant: U32,
+        pub qp_and_variant: Be32,
         /// Zero.
-        pub reserved1: U32,
+        pub reserved1: Be32,
         /// Flags, and the protection domain's number.
-        pub flags_and_domain: U32,
+        pub flags_and_domain: Be32,
         /// The first address that it opens.
-        pub start: U64,
+        pub start: Be64,
         /// How many bytes it opens.
-        pub len: U64,
+        pub len: Be64,
         /// Signature attributes, unused.
         pub reserved2: [u8; 20],
         /// The size of its translation table, in units.
-        pub translation_units: U32,
+        pub translation_units: Be32,
         /// Zero.
         pub reserved3: [u8; 3],
         /// The logarithm of its page size.
@@ -172,7 +172,7 @@ impl RemoteAddress {
     /// The segment for `address`, opened by `rkey`.
     #[inline(always)]
     pub const fn new(address: u64, rkey: u32) -> Self {
-        Self { address: U64::new(address), rkey: U32::new(rkey), reserved: U32::ZERO }
+        Self { address: Be64::new(address), rkey: Be32::new(rkey), reserved: Be32::ZERO }
     }
 }
 
@@ -185,13 +185,13 @@ impl DataSegment {
     /// The segment for `len` bytes at `address`, opened by `lkey`.
     #[inline(always)]
     pub const fn new(address: u64, len: u32, lkey: u32) -> Self {
-        Self { len: U32::new(len), lkey: U32::new(lkey), address: U64::new(address) }
+        Self { len: Be32::new(len), lkey: Be32::new(lkey), address: Be64::new(address) }
     }
 
     /// Whether the length is 0, so that the segment must be left out of a WQE.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.len == U32::ZERO
+        self.len == Be32::ZERO
     }
 }
 

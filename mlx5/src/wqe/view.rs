@@ -9,6 +9,7 @@ use super::{
 
 /// Whether a queue pair's WQEs name their destination. The bytes do not say.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Addressing {
     /// RC and UC: they do not.
     Connected,
@@ -22,6 +23,7 @@ pub enum Addressing {
 pub enum DecodeError {
     /// The input ends early.
     #[error("the WQE needs {needed} bytes, but only {given} are given")]
+    #[non_exhaustive]
     Short {
         /// The size that the control segment states, or that of a control segment.
         needed: usize,
@@ -33,6 +35,7 @@ pub enum DecodeError {
     UnknownOpcode(u8),
     /// The stated size leaves no room for a segment.
     #[error("a {opcode} WQE of {units} units has no room for its {segment}")]
+    #[non_exhaustive]
     NoRoom {
         /// The WQE's opcode.
         opcode: Opcode,

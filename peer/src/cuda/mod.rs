@@ -102,9 +102,8 @@ unsafe impl Peer for CudaPeer {
     }
 
     fn capabilities(&self) -> Capabilities {
-        let mut capabilities = Capabilities::all() - Capabilities::COPY_BLOCK;
-        capabilities.set(Capabilities::POLL_NOR, self.0.features.has_nor);
-        capabilities
+        let capabilities = Capabilities::all() - Capabilities::COPY_BLOCK;
+        if self.0.features.has_nor { capabilities } else { capabilities - Capabilities::POLL_NOR }
     }
 
     unsafe fn register(&self, region: &Region) -> Result<NonZeroU64> {

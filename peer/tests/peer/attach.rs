@@ -1,7 +1,7 @@
 //! Creating and dropping queues: capabilities, and the peer's hooks.
 
+use bareverbs::CqeSize;
 use bareverbs::ErrorKind::{Exhausted, InvalidInput, Unsupported};
-use bareverbs::mlx5::CqeSize;
 use bareverbs::uverbs::page_size;
 use bareverbs_peer::*;
 use bareverbs_tests::null::NullDevice;

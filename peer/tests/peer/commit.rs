@@ -1,9 +1,9 @@
 //! The descriptors of a commit, and the order in which commits may run.
 
+use bareverbs::CqeSize;
+use bareverbs::DoorbellMode;
 use bareverbs::ErrorKind::InvalidInput;
 use bareverbs::Request;
-use bareverbs::mlx5::CqeSize;
-use bareverbs::mlx5::uar::DoorbellMode;
 use bareverbs_peer::*;
 
 use crate::rig::*;

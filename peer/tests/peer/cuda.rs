@@ -7,8 +7,8 @@ mod example;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use bareverbs::DoorbellMode;
 use bareverbs::ErrorKind::{InvalidInput, NotFound, System, TimedOut, Unsupported};
-use bareverbs::mlx5::uar::DoorbellMode;
 use bareverbs::uverbs::page_size;
 use bareverbs::{Access, QpOptions, Request};
 use bareverbs_peer::cuda::Gpu;

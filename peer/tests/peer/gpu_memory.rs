@@ -3,10 +3,10 @@
 use std::io;
 use std::sync::{Arc, Mutex};
 
+use bareverbs::Driver;
 use bareverbs::ErrorKind::{InvalidInput, Unsupported};
 use bareverbs::uverbs::abi::ioctl::{invoke_write, method, reg_dmabuf_mr};
 use bareverbs::uverbs::abi::verbs::write_command;
-use bareverbs::uverbs::discovery::Driver;
 use bareverbs::uverbs::{Call, DeviceFile, Mapping, page_size};
 use bareverbs::{Access, Device};
 use bareverbs_tests::null::NullDevice;

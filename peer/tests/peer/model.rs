@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use bareverbs::mlx5::CqeSize;
+use bareverbs::CqeSize;
 use bareverbs::{Completion, Request};
 use bareverbs_peer::*;
 

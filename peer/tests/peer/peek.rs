@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use bareverbs::CqeSize;
 use bareverbs::ErrorKind::{Exhausted, InvalidInput, TimedOut};
-use bareverbs::mlx5::CqeSize;
 use bareverbs_peer::*;
 
 use crate::rig::*;

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use bareverbs::mlx5::CqeSize;
+use bareverbs::CqeSize;
 use bareverbs::{Completion, CqOptions, Device, Error, ErrorKind, QpOptions, Request, Result};
 use bareverbs_peer::*;
 use bareverbs_tests::null::NullDevice;

@@ -35,7 +35,7 @@ pub fn soft0() -> Device {
 }
 
 fn executor() -> CpuExecutor {
-    CpuExecutor::with_options(&CpuOptions::new().wait_timeout(PATIENCE)).unwrap()
+    CpuExecutor::with_options(&CpuOptions::new().timeout(PATIENCE)).unwrap()
 }
 
 /// Each message is the same number eight times over, and each hop adds one to it.
@@ -155,8 +155,7 @@ fn dropping_a_queue_pair_ends_the_waits_for_its_requests() {
 #[test]
 fn a_wait_that_times_out_stops_the_stream_and_loses_nothing() {
     let (device, peer) = (soft0(), PeerContext::cpu());
-    let mut hasty =
-        CpuExecutor::with_options(&CpuOptions::new().wait_timeout(Duration::from_millis(10))).unwrap();
+    let mut hasty = CpuExecutor::with_options(&CpuOptions::new().timeout(Duration::from_millis(10))).unwrap();
     let [mut a, mut b] = connected(&device, &peer);
     let mut list = List::new(&peer);
     a.qp.post(Request::send(device.alloc(8).unwrap()).id(5)).unwrap();

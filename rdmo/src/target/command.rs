@@ -49,7 +49,7 @@ pub enum Outcome {
 #[non_exhaustive]
 pub struct Answer {
     /// The number that it was submitted with.
-    pub cookie: u64,
+    pub id: u64,
     /// What came of it.
     pub result: Result<Outcome>,
 }
@@ -91,7 +91,7 @@ impl Asked {
     fn registration(buffer: &ExposedBuffer, memory_handle: Vec<u8>) -> Result<Self> {
         if !buffer.rights().contains(Access::READ | Access::WRITE) {
             return Err(error!(
-                InvalidValue,
+                InvalidInput,
                 "the worker reads and writes a region; expose it with both rights"
             ));
         }

@@ -40,7 +40,7 @@ enum Recipient {
 
 struct Pending {
     asked: Asked,
-    cookie: u64,
+    id: u64,
     recipient: Recipient,
 }
 
@@ -150,18 +150,18 @@ impl Target {
     /// Submits a command without waiting. Its answer comes from [`poll`](Self::poll) or [`wait`](Self::wait).
     ///
     /// If this fails, nothing has been submitted and there is no answer.
-    pub fn submit(&mut self, command: Command<'_>, cookie: u64) -> Result<()> {
-        self.enqueue(command, cookie, Recipient::Poller)
+    pub fn submit(&mut self, command: Command<'_>, id: u64) -> Result<()> {
+        self.enqueue(command, id, Recipient::Poller)
     }
 
     /// As [`submit`](Self::submit), but the answer goes to `callback`.
     pub fn submit_with(
         &mut self,
         command: Command<'_>,
-        cookie: u64,
+        id: u64,
         callback: impl FnOnce(Answer) + Send + 'static,
     ) -> Result<()> {
-        self.enqueue(command, cookie, Recipient::Callback(Box::new(callback)))
+        self.enqueue(command, id, Recipient::Callback(Box::new(callback)))
     }
 
     /// How many commands have yet to be answered.
@@ -172,12 +172,12 @@ impl Target {
     /// Runs the callbacks that are due, and takes the next answer that has none. It fails once the connection
     /// has ended and every answer has been taken.
     pub fn poll(&mut self) -> Result<Option<Answer>> {
-        self.wait(Duration::ZERO)
+        self.next_answer(Duration::ZERO)
     }
 
     /// As [`poll`](Self::poll), but waits up to `timeout` for an answer. It returns `None` early if the last
     /// unanswered command goes to a callback. With no command submitted, it just watches the connection.
-    pub fn wait(&mut self, timeout: Duration) -> Result<Option<Answer>> {
+    pub fn next_answer(&mut self, timeout: Duration) -> Result<Option<Answer>> {
         let had_pending = !self.pending.is_empty();
         self.wait_until(timeout, |target| {
             !target.answers.is_empty() || had_pending && target.pending.is_empty()
@@ -202,12 +202,12 @@ impl Target {
         self.awaited.take().expect("every command is answered")
     }
 
-    fn enqueue(&mut self, command: Command<'_>, cookie: u64, recipient: Recipient) -> Result<()> {
+    fn enqueue(&mut self, command: Command<'_>, id: u64, recipient: Recipient) -> Result<()> {
         self.uplink.check()?;
         if self.pending.len() + self.answers.len() >= MAX_COMMANDS {
             return Err(error!(Exhausted, "{MAX_COMMANDS} commands have been submitted and not collected"));
         }
-        self.pending.push_back(Pending { asked: Asked::new(command)?, cookie, recipient });
+        self.pending.push_back(Pending { asked: Asked::new(command)?, id, recipient });
         self.send_commands();
         Ok(())
     }
@@ -291,7 +291,7 @@ impl Target {
             (&Asked::ClientInit(id), Notification::ClientInit { address }, _) => {
                 let address = str::from_utf8(address).ok().and_then(|text| text.parse().ok());
                 let address =
-                    address.ok_or_else(|| error!(InvalidValue, "the worker's address is malformed"))?;
+                    address.ok_or_else(|| error!(InvalidInput, "the worker's address is malformed"))?;
                 self.client = Some((id, address));
                 Outcome::ClientInit(address)
             }
@@ -314,17 +314,17 @@ impl Target {
                 self.regions.remove(&handle);
                 Outcome::MrDeregister(region)
             }
-            _ => return Err(error!(InvalidValue, "the notification does not fit its command")),
+            _ => return Err(error!(InvalidInput, "the notification does not fit its command")),
         })
     }
 
     fn answer_oldest(&mut self, result: Result<Outcome>) {
-        let Some(Pending { cookie, recipient, .. }) = self.pending.pop_front() else { return };
+        let Some(Pending { id, recipient, .. }) = self.pending.pop_front() else { return };
         self.answered += 1;
         self.in_flight = self.in_flight.saturating_sub(1);
         match recipient {
-            Recipient::Poller => self.answers.push_back(Answer { cookie, result }),
-            Recipient::Callback(callback) => callback(Answer { cookie, result }),
+            Recipient::Poller => self.answers.push_back(Answer { id, result }),
+            Recipient::Callback(callback) => callback(Answer { id, result }),
             Recipient::BlockedCaller => self.awaited = Some(result),
         }
     }

@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::impostors::{CLIENT_0, Raw};
 use super::stage::*;
-use crate::ErrorKind::{InvalidValue, NotFound, OutOfBounds, Protocol, Unsupported};
+use crate::ErrorKind::{InvalidInput, NotFound, OutOfBounds, Protocol, Unsupported};
 use crate::wire::control::Command;
 use crate::wire::frame::Kind;
 use crate::wire::request::Record;
@@ -40,7 +40,7 @@ fn defect_01_a_scatter_is_held_to_its_payload() {
         (0, &whole[..], "124 bytes behind its 0 records"),
     ] {
         raw.request(&[CLIENT_0.scatter(count).as_bytes(), payload]);
-        refused(raw.flush(), InvalidValue, words);
+        refused(raw.flush(), InvalidInput, words);
     }
     assert_eq!(memory.all(), before);
 }
@@ -55,12 +55,12 @@ fn defect_02_a_cursor_is_aligned_and_in_its_region() {
         (Log::new(&region, 4092, &region), OutOfBounds, "the cursor, 8 bytes at"),
         (Log::new(&region, u64::MAX, &region), OutOfBounds, "the cursor, 8 bytes at"),
         (Log::new(&below, 0, &region), OutOfBounds, "the cursor, 8 bytes at"),
-        (Log::new(&region, 4, &region), InvalidValue, "not aligned"),
+        (Log::new(&region, 4, &region), InvalidInput, "not aligned"),
     ] {
         initiator.append(&log, b"x").unwrap();
         refused(initiator.flush(), kind, words);
     }
-    assert_eq!((stage.stats().rdma_reads, stage.stats().rdma_writes), (0, 0));
+    assert_eq!((stage.counters().rdma_reads, stage.counters().rdma_writes), (0, 0));
 }
 
 #[test]
@@ -79,13 +79,13 @@ fn defect_03_no_sum_wraps() {
         [(remote.address(), u64::MAX), (u64::MAX, 2), (remote.address() + 1, 4096), (remote.address(), 0)]
     {
         let command = registration(RemoteBuffer::new(address, len, 0), &remote.to_bytes(), &[]);
-        refused(raw.command(&command), InvalidValue, "not a range that the key opens");
+        refused(raw.command(&command), InvalidInput, "not a range that the key opens");
     }
     // The blobs' lengths add up to what is there, modulo 2^64.
     let mut command = registration(remote, &remote.to_bytes(), &[]);
     command[32..40].copy_from_slice(&u64::MAX.to_le_bytes());
     command[48..56].copy_from_slice(&(remote.to_bytes().len() as u64 + 1).to_le_bytes());
-    refused(raw.command(&command), InvalidValue, "bytes behind its fields");
+    refused(raw.command(&command), InvalidInput, "bytes behind its fields");
 }
 
 #[test]
@@ -96,11 +96,11 @@ fn defect_04_a_header_of_the_wrong_length_is_reported() {
     let append = CLIENT_0.append(&memory.log().0);
     for header in [append.as_bytes(), CLIENT_0.scatter(0).as_bytes(), CLIENT_0.flush(1).as_bytes()] {
         (0..header.len()).for_each(|len| raw.request(&[&header[..len]]));
-        let error = refused(raw.flush(), InvalidValue, "has 0 bytes, and needs at least 16");
+        let error = refused(raw.flush(), InvalidInput, "has 0 bytes, and needs at least 16");
         assert_eq!(error.failed_operations().unwrap().count, header.len() as u64);
     }
     raw.request(&[CLIENT_0.flush(1).as_bytes(), &[0; 48]]);
-    refused(raw.flush(), InvalidValue, "has 56 bytes, not 8");
+    refused(raw.flush(), InvalidInput, "has 56 bytes, not 8");
     raw.request(&[&[0; 8], &3u64.to_le_bytes()]);
     refused(raw.flush(), Unsupported, "no operation 3");
 
@@ -126,19 +126,19 @@ fn defect_06_blobs_are_read_within_their_lengths() {
     let (remote, handle) = (memory.buffer().remote(), memory.memory_handle());
     let key = remote.to_bytes();
     for len in [0, 5, key.len() - 1] {
-        refused(raw.command(&registration(remote, &key[..len], &key[len..])), InvalidValue, "is truncated");
+        refused(raw.command(&registration(remote, &key[..len], &key[len..])), InvalidInput, "is truncated");
     }
     refused(
         raw.command(&Command::RqCreate { address: &[1; 5] }.encode()),
-        InvalidValue,
+        InvalidInput,
         "has 5 bytes, not 16",
     );
     for len in [0, 1, handle.len() - 1] {
         raw.command(&registration(remote, &key, &handle[..len])).unwrap();
     }
-    assert_eq!((stage.stats().regions, stage.stats().mapped_regions), (3, 0));
+    assert_eq!((stage.counters().regions, stage.counters().mapped_regions), (3, 0));
     raw.command(&registration(remote, &key, &handle)).unwrap();
-    assert_eq!(stage.stats().mapped_regions, 1);
+    assert_eq!(stage.counters().mapped_regions, 1);
 }
 
 #[test]
@@ -148,7 +148,7 @@ fn a_memory_handle_opens_only_a_sealed_memfd_whose_secret_it_has() {
     let (remote, handle) = (memory.buffer().remote(), memory.memory_handle());
     let mut register = |range: RemoteBuffer, handle: &[u8]| {
         raw.command(&registration(range, &range.to_bytes(), handle)).unwrap();
-        stage.stats().mapped_regions
+        stage.counters().mapped_regions
     };
     let mut wrong_secret = handle.clone();
     wrong_secret[20] ^= 1;
@@ -201,7 +201,7 @@ fn an_append_may_not_cover_its_own_cursor() {
 fn a_payload_beyond_the_limit_is_refused_before_memory_is_spent() {
     let stage = Stage::with(|options| options.max_payload(10_000));
     let (mut target, mut initiator, memory) = stage.cast(1 << 16);
-    refused(initiator.append(&memory.log(), &[1; 10_001]), InvalidValue, "the worker's limit is 10000");
+    refused(initiator.append(&memory.log(), &[1; 10_001]), InvalidInput, "the worker's limit is 10000");
     assert_eq!(initiator.append(&memory.log(), &[1; 10_000]).unwrap(), 0);
     initiator.flush().unwrap();
     assert_eq!(memory.published(), [1; 10_000]);
@@ -218,5 +218,5 @@ fn a_payload_beyond_the_limit_is_refused_before_memory_is_spent() {
         raw.send(entries);
         refused(raw.answer(), Protocol, "has closed the connection");
     }
-    stage.await_stats(|stats| (stats.initiators, stats.reassembly_bytes) == (1, 0));
+    stage.await_stats(|counters| (counters.initiators, counters.reassembly_bytes) == (1, 0));
 }

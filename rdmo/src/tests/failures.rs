@@ -4,12 +4,12 @@ use bareverbs::{Descriptor, RemoteBuffer};
 
 use super::impostors::Raw;
 use super::stage::*;
-use crate::ErrorKind::{Disconnected, InvalidValue, NotFound, OutOfBounds, ShuttingDown, TargetGone};
+use crate::ErrorKind::{Disconnected, InvalidInput, NotFound, OutOfBounds, ShuttingDown, TargetGone};
 use crate::wire::control::Command;
 use crate::{FailedOperations, Initiator, Log, Piece, Region, Target, Ticket};
 
 fn unknown(memory: &Memory) -> Region {
-    Region::new(999, memory.region.address(), memory.region.size())
+    Region::new(999, memory.region.address(), memory.region.len())
 }
 
 #[test]
@@ -21,7 +21,7 @@ fn defect_13_a_flush_reports_its_own_initiators_failures_once() {
     let first = initiator.append(&bad, b"b").unwrap();
     initiator.append(&memory.log(), b"c").unwrap();
     initiator.scatter(&[Piece::new(&memory.region, 4096, b"d")]).unwrap();
-    stage.await_stats(|stats| stats.operations == 4);
+    stage.await_stats(|counters| counters.operations == 4);
     other.flush().unwrap();
 
     let error = refused(
@@ -38,7 +38,7 @@ fn defect_13_a_flush_reports_its_own_initiators_failures_once() {
 fn a_flush_reports_what_uncollected_flushes_would() {
     let stage = Stage::new();
     let (_target, mut initiator, memory) = stage.cast(4096);
-    refused(initiator.wait_flush(), InvalidValue, "no flush has been started");
+    refused(initiator.wait_flush(), InvalidInput, "no flush has been started");
     for offset in [0, 5000, 0, 5000, 5000] {
         initiator.scatter(&[Piece::new(&memory.region, offset, b"x")]).unwrap();
         initiator.start_flush().unwrap();
@@ -134,7 +134,7 @@ fn a_shutdown_executes_what_has_arrived_and_publishes_it() {
     drop(initiator);
     assert_eq!(stage.shut_down(pause).unwrap().operations, 2);
     assert_eq!(memory.published(), b"flushed, and not");
-    refused(target.wait(PATIENCE), ShuttingDown, "");
+    refused(target.next_answer(PATIENCE), ShuttingDown, "");
     refused(Target::connect_with(&stage.device, stage.address, &patient()), Disconnected, "");
 }
 

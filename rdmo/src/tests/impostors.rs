@@ -153,15 +153,15 @@ fn defect_07_a_bad_notification_fails_the_command_that_it_answers() {
         notify(9, &Notification::RqCreate { rq: 0 }.encode()),
     ]);
     let mut target = Target::connect_with(&soft(), worker.address, &patient()).unwrap();
-    refused(target.client_init(0), ErrorKind::InvalidValue, "has 20 bytes, and needs at least 24");
-    refused(target.client_init(0), ErrorKind::InvalidValue, "states 11 bytes behind its fields, and has 10");
+    refused(target.client_init(0), ErrorKind::InvalidInput, "has 20 bytes, and needs at least 24");
+    refused(target.client_init(0), ErrorKind::InvalidInput, "states 11 bytes behind its fields, and has 10");
 
     let (callback, answers) = mpsc::channel();
     target.submit_with(Command::ClientInit(0), 42, move |answer| callback.send(answer).unwrap()).unwrap();
-    assert!(target.wait(PATIENCE).unwrap().is_none());
+    assert!(target.next_answer(PATIENCE).unwrap().is_none());
     let answer = answers.try_recv().unwrap();
-    assert_eq!(answer.cookie, 42);
-    refused(answer.result, ErrorKind::InvalidValue, "does not fit its command");
+    assert_eq!(answer.id, 42);
+    refused(answer.result, ErrorKind::InvalidInput, "does not fit its command");
 
     assert_eq!(target.client_init(0).unwrap().to_string(), "192.0.2.1:7");
     refused(target.rq_create(), ErrorKind::Protocol, "answered command 9 out of turn");
@@ -194,7 +194,7 @@ fn defect_08_a_silent_worker_times_out() {
     let worker = FalseWorker::new(Vec::new());
     let mut target = Target::connect_with(&soft(), worker.address, &patient()).unwrap();
     target.submit(Command::ClientInit(0), 7).unwrap();
-    assert!(target.wait(brief).unwrap().is_none());
+    assert!(target.next_answer(brief).unwrap().is_none());
     target.set_timeout(brief);
     refused(target.rq_create(), ErrorKind::TimedOut, "has not answered a command");
     refused(target.poll().unwrap().unwrap().result, ErrorKind::TimedOut, "has not answered a command");

@@ -14,7 +14,7 @@ use crate::ErrorKind::{
 use crate::wire::control::Command;
 use crate::wire::frame::Kind;
 use crate::wire::request::Sender;
-use crate::{Initiator, Log, Piece, Stats, Ticket};
+use crate::{Counters, Initiator, Log, Piece, Ticket};
 
 #[test]
 fn defect_09_an_initiator_reaches_only_the_target_that_admitted_it() {
@@ -82,7 +82,7 @@ fn defect_11_deregistration_publishes_and_memory_outlives_it() {
     let memory = Memory { region: target.mr_register(&buffer).unwrap(), buffer };
     memory.rewind();
     initiator.append(&memory.log(), b"unflushed").unwrap();
-    stage.await_stats(|stats| stats.operations == 1);
+    stage.await_stats(|counters| counters.operations == 1);
 
     let buffer = memory.buffer.into_vec().expect_err("the target holds on to registered memory");
     target.mr_deregister(memory.region).unwrap();
@@ -108,7 +108,7 @@ fn defect_11_nothing_is_written_once_a_region_or_a_queue_is_gone() {
                 initiator.poll_flush().transpose()?;
             }
         });
-        stage.await_stats(|stats| stats.operations > 1);
+        stage.await_stats(|counters| counters.operations > 1);
         match destroys_queue {
             true => target.rq_destroy(ticket.rq()).unwrap(),
             false => target.mr_deregister(region).unwrap(),
@@ -141,7 +141,7 @@ fn defect_12_an_initiator_gets_no_further_ahead_than_its_window() {
         greedy.0.wait(std::time::Instant::now(), Duration::from_millis(1));
     }
     refused(greedy.0.check(), Protocol, "has closed the connection");
-    stage.await_stats(|stats| stats.initiators == 0);
+    stage.await_stats(|counters| counters.initiators == 0);
 }
 
 #[test]
@@ -159,7 +159,9 @@ fn defect_12_tables_and_caches_have_limits() {
         for log in 0..10 {
             initiator.append(&Log::new(&memory.region, log * 8, &memory.region), &[round + 1]).unwrap();
         }
-        assert!(stage.await_stats(|stats| stats.operations == 10 * (u64::from(round) + 1)).cursors <= 4);
+        assert!(
+            stage.await_stats(|counters| counters.operations == 10 * (u64::from(round) + 1)).cursors <= 4
+        );
     }
     initiator.flush().unwrap();
     assert_eq!(memory.read(1000..1100), [1, 2, 3, 0, 0, 0, 0, 0, 0, 0].repeat(10));
@@ -173,24 +175,25 @@ fn defect_12_a_dead_peer_leaves_nothing_behind() {
     let ticket = target.rq_create().unwrap();
     let mut doomed = Raw::initiator(&stage, &ticket);
     doomed.send(&[(Kind::Begin, &1000u64.to_le_bytes())]);
-    stage.await_stats(|stats| stats.reassembly_bytes == 1000);
+    stage.await_stats(|counters| counters.reassembly_bytes == 1000);
     doomed.die();
     let departure = target.next_departure(PATIENCE).unwrap().unwrap();
     assert_eq!(departure.rq, ticket.rq());
     refused(departure.result, Disconnected, "initiator");
-    assert_eq!((stage.stats().initiators, stage.stats().reassembly_bytes), (1, 0));
+    assert_eq!((stage.counters().initiators, stage.counters().reassembly_bytes), (1, 0));
 
     initiator.append(&memory.log(), b"cached").unwrap();
-    stage.await_stats(|stats| stats.cursors == 1);
+    stage.await_stats(|counters| counters.cursors == 1);
     drop(target);
-    let Stats { initiators, queues, regions, cursors, .. } = stage.await_stats(|stats| stats.targets == 0);
+    let Counters { initiators, queues, regions, cursors, .. } =
+        stage.await_stats(|counters| counters.targets == 0);
     assert_eq!([initiators, queues, regions, cursors], [0; 4]);
     refused(initiator.flush(), TargetGone, "");
 
     let mut raw = Raw::target(&stage);
     raw.command(&Command::ClientInit { id: 0, address: &[] }.encode()).unwrap();
     raw.die();
-    stage.await_stats(|stats| stats.targets == 0);
+    stage.await_stats(|counters| counters.targets == 0);
     stage.target(0);
 }
 
@@ -200,11 +203,11 @@ fn long_requests_wait_for_memory_that_another_holds() {
     let (mut target, mut initiator, memory) = stage.cast(1 << 16);
     let mut holder = Raw::initiator(&stage, &target.rq_create().unwrap());
     holder.send(&[(Kind::Begin, &8000u64.to_le_bytes())]);
-    stage.await_stats(|stats| stats.reassembly_bytes == 8000);
+    stage.await_stats(|counters| counters.reassembly_bytes == 8000);
     initiator.append(&memory.log(), &[5; 8000]).unwrap();
     initiator.start_flush().unwrap();
     stage.initiator(&mut target).flush().unwrap();
-    assert_eq!((stage.stats().operations, stage.stats().reassembly_bytes), (0, 8000));
+    assert_eq!((stage.counters().operations, stage.counters().reassembly_bytes), (0, 8000));
     drop(holder);
     initiator.wait_flush().unwrap();
     assert_eq!(memory.published(), [5; 8000]);
@@ -222,6 +225,6 @@ fn an_initiator_that_stalls_in_a_long_request_is_dropped_and_idle_peers_are_not(
         TimedOut,
         "in the middle of a long request",
     );
-    assert_eq!(stage.stats().reassembly_bytes, 0);
+    assert_eq!(stage.counters().reassembly_bytes, 0);
     idle.flush().unwrap();
 }

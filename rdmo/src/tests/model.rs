@@ -201,9 +201,9 @@ fn play(seed: u64) {
         }
         check_shared_log(&shared, &mut checked, &mut players);
     }
-    let stats = stage.stats();
-    assert_eq!(stats.operations, players.iter().map(|player| player.oracle.operations).sum::<u64>());
-    assert!((1..stats.operations / 2).contains(&stats.failed_operations), "{stats:?}");
+    let counters = stage.counters();
+    assert_eq!(counters.operations, players.iter().map(|player| player.oracle.operations).sum::<u64>());
+    assert!((1..counters.operations / 2).contains(&counters.failed_operations), "{counters:?}");
 }
 
 /// `RDMO_SEEDS=N` plays more games.

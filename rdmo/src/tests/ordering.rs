@@ -18,7 +18,7 @@ fn the_cursor_moves_only_at_a_flush_and_can_then_be_reset() {
             (stage.initiator(&mut target), stage.memory(&mut target, 4096, mappable));
         memory.rewind();
         initiator.append(&memory.log(), b"one").unwrap();
-        stage.await_stats(|stats| stats.operations == 1);
+        stage.await_stats(|counters| counters.operations == 1);
         assert_eq!(memory.published(), b"");
         initiator.scatter(&[Piece::new(&memory.region, 0, &[0xff; 8])]).unwrap();
         initiator.flush().unwrap();
@@ -37,7 +37,7 @@ fn adjacent_appends_of_several_initiators_become_one_write() {
     let (mut target, mut first, memory) = stage.cast(1 << 16);
     let (mut second, mut flusher) = (stage.initiator(&mut target), stage.initiator(&mut target));
     flusher.append(&memory.log(), b"").unwrap();
-    stage.await_stats(|stats| stats.operations == 1);
+    stage.await_stats(|counters| counters.operations == 1);
     let pause = stage.pause();
     (0..10).for_each(|number| assert_eq!(first.append(&memory.log(), &[1; 64]).unwrap(), number));
     let mut batch = second.batch();
@@ -46,11 +46,11 @@ fn adjacent_appends_of_several_initiators_become_one_write() {
     // A goodbye's completion shows that all before it has arrived.
     drop((first, second));
     drop(pause);
-    let stats = stage.await_stats(|stats| stats.operations == 41);
-    assert_eq!((stats.messages, stats.rdma_writes, stats.rdma_reads), (12, 1, 1));
+    let counters = stage.await_stats(|counters| counters.operations == 41);
+    assert_eq!((counters.messages, counters.rdma_writes, counters.rdma_reads), (12, 1, 1));
 
     flusher.flush().unwrap();
-    assert_eq!((stage.stats().rdma_writes, stage.stats().rdma_reads), (2, 2));
+    assert_eq!((stage.counters().rdma_writes, stage.counters().rdma_reads), (2, 2));
     assert_eq!(memory.published(), [1; 40 * 64]);
 }
 
@@ -70,7 +70,7 @@ fn payloads_of_many_megabytes_arrive() {
         assert!(memory.read(77..77 + data.len()) == data);
         target.mr_deregister(memory.region).unwrap();
     }
-    assert_eq!(stage.stats().reassembly_bytes, 0);
+    assert_eq!(stage.counters().reassembly_bytes, 0);
 }
 
 #[test]
@@ -83,9 +83,9 @@ fn defect_18_a_mapped_cursor_is_read_at_once_and_needs_no_rdma() {
         initiator.append(&memory.log(), b"direct").unwrap();
         initiator.flush().unwrap();
         assert_eq!(memory.published(), b"direct");
-        let stats = stage.stats();
+        let counters = stage.counters();
         let expected = if map_memory { (1, 0, 0) } else { (0, 2, 2) };
-        assert_eq!((stats.mapped_regions, stats.rdma_reads, stats.rdma_writes), expected);
+        assert_eq!((counters.mapped_regions, counters.rdma_reads, counters.rdma_writes), expected);
     }
 }
 
@@ -113,7 +113,7 @@ fn defect_20_a_flush_does_not_cover_anothers_data_in_transit() {
         raw.send(&[(Kind::Begin, &(request.len() as u64).to_le_bytes()), (Kind::Part, &request[..3000])]);
         raw
     });
-    stage.await_stats(|stats| stats.messages == 2);
+    stage.await_stats(|counters| counters.messages == 2);
     initiator.append(&memory.log(), b"quick").unwrap();
     initiator.flush().unwrap();
     assert_eq!(memory.published(), b"quick");
@@ -132,7 +132,7 @@ fn defect_21_one_cursor_has_one_cache_through_any_handle() {
     for (region, data) in [(&alias, b"1"), (&memory.region, b"2"), (&alias, b"3")] {
         initiator.append(&Log::new(region, 0, &memory.region), data).unwrap();
     }
-    assert_eq!(stage.await_stats(|stats| stats.operations == 3).cursors, 1);
+    assert_eq!(stage.await_stats(|counters| counters.operations == 3).cursors, 1);
     target.mr_deregister(alias).unwrap();
     initiator.append(&memory.log(), b"4").unwrap();
     initiator.flush().unwrap();
@@ -149,7 +149,7 @@ fn defect_22_a_cursor_follows_its_data_however_the_two_are_reached() {
         let mut target = stage.target(0);
         let (cursor, data) =
             (stage.memory(&mut target, 8, maps_cursor), stage.memory(&mut target, TOTAL, maps_data));
-        assert_eq!(stage.stats().mapped_regions, usize::from(maps_cursor) + usize::from(maps_data));
+        assert_eq!(stage.counters().mapped_regions, usize::from(maps_cursor) + usize::from(maps_data));
         cursor.set_word(0, data.region.address());
         let (mut initiator, log) = (stage.initiator(&mut target), Log::new(&cursor.region, 0, &data.region));
         let writer = thread::spawn(move || {

@@ -73,7 +73,7 @@ fn be_restless_initiator(ticket: &Ticket, region: &Region, sender: u8) -> Result
 fn be_target(worker: &str) -> Result<()> {
     let (mut target, memory) = host_log(worker, 4 << 20);
     println!("{MARK}{} {}", target.rq_create()?, memory.region);
-    target.wait(PATIENCE).map(drop)
+    target.next_answer(PATIENCE).map(drop)
 }
 
 fn host_log(worker: &str, len: usize) -> (Target, Memory) {
@@ -196,7 +196,7 @@ fn a_killed_worker_fails_its_targets_and_initiators() {
     let initiator = Role::restless(format!("{} {}", target.rq_create().unwrap(), memory.region), 0);
     drop(worker);
     assert_eq!(initiator.outcome(), "Err(Disconnected)");
-    refused(target.wait(PATIENCE), ErrorKind::Disconnected, "worker");
+    refused(target.next_answer(PATIENCE), ErrorKind::Disconnected, "worker");
     assert!(count_records(&memory.published())[0] >= 65);
 }
 

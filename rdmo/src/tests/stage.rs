@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use bareverbs::{Access, Device, ExposedBuffer};
 
 use crate::{
-    ConnectOptions, Error, ErrorKind, Initiator, Log, MappableBuffer, Region, Result, Stats, Target, Worker,
-    WorkerOptions,
+    ConnectOptions, Counters, Error, ErrorKind, Initiator, Log, MappableBuffer, Region, Result, Target,
+    Worker, WorkerOptions,
 };
 
 /// How long to wait for something that must happen.
@@ -48,7 +48,7 @@ pub struct Stage {
     pub device: Device,
     pub address: SocketAddr,
     errands: Option<Sender<Errand>>,
-    thread: Option<JoinHandle<Result<Stats>>>,
+    thread: Option<JoinHandle<Result<Counters>>>,
 }
 
 impl Stage {
@@ -77,22 +77,22 @@ impl Stage {
         self.errands.as_ref().unwrap().send(Box::new(errand)).unwrap();
     }
 
-    pub fn stats(&self) -> Stats {
-        let (reply, stats) = mpsc::channel();
-        self.on_worker(move |worker| reply.send(worker.stats()).unwrap());
-        stats.recv().unwrap()
+    pub fn counters(&self) -> Counters {
+        let (reply, counters) = mpsc::channel();
+        self.on_worker(move |worker| reply.send(worker.counters()).unwrap());
+        counters.recv().unwrap()
     }
 
     /// Waits until the worker's state is as described.
     #[track_caller]
-    pub fn await_stats(&self, is_reached: impl Fn(&Stats) -> bool) -> Stats {
+    pub fn await_stats(&self, is_reached: impl Fn(&Counters) -> bool) -> Counters {
         let start = Instant::now();
         loop {
-            let stats = self.stats();
-            if is_reached(&stats) {
-                return stats;
+            let counters = self.counters();
+            if is_reached(&counters) {
+                return counters;
             }
-            assert!(start.elapsed() < PATIENCE, "the worker stays at {stats:?}");
+            assert!(start.elapsed() < PATIENCE, "the worker stays at {counters:?}");
             thread::sleep(Duration::from_millis(1));
         }
     }
@@ -109,7 +109,7 @@ impl Stage {
     }
 
     /// Shuts the worker down, as the first thing that it does after `pause`.
-    pub fn shut_down(&mut self, pause: Sender<()>) -> Result<Stats> {
+    pub fn shut_down(&mut self, pause: Sender<()>) -> Result<Counters> {
         self.errands = None;
         drop(pause);
         self.thread.take().unwrap().join().unwrap()

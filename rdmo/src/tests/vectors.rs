@@ -153,8 +153,8 @@ fn tickets_and_regions_travel_as_text() {
         (text.clone(), Some(ticket.clone()))
     );
     assert!(!format!("{ticket:?}").contains("0c0c"));
-    refused(text[..text.len() - 1].parse::<Ticket>(), ErrorKind::InvalidValue, "a ticket has the form");
-    refused(text.parse::<Region>(), ErrorKind::InvalidValue, "a region has the form");
+    refused(text[..text.len() - 1].parse::<Ticket>(), ErrorKind::InvalidInput, "a ticket has the form");
+    refused(text.parse::<Region>(), ErrorKind::InvalidInput, "a region has the form");
 
     let region = Region::new(1, 0x7f00, 4096);
     assert_eq!(region.to_string(), "rdmo1-region,1,7f00,1000");

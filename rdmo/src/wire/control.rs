@@ -64,7 +64,7 @@ impl<'a> Command<'a> {
                 (Self::MrRegister { address, len, key, memory_handle }, stated)
             }
             [MR_DEREG, handle, ..] => (Self::MrDeregister { handle }, 0),
-            [kind, ..] => return Err(error!(InvalidValue, "there is no command of type {kind}")),
+            [kind, ..] => return Err(error!(InvalidInput, "there is no command of type {kind}")),
         };
         check_trailer("the command", trailer, stated).map(|()| command)
     }
@@ -94,7 +94,7 @@ impl<'a> Notification<'a> {
             [RQ_DESTROY, rq, _] => (Self::RqDestroy { rq }, 0),
             [MR_REG, handle, _] => (Self::MrRegister { handle }, 0),
             [MR_DEREG, handle, _] => (Self::MrDeregister { handle }, 0),
-            [kind, ..] => return Err(error!(InvalidValue, "there is no notification of type {kind}")),
+            [kind, ..] => return Err(error!(InvalidInput, "there is no notification of type {kind}")),
         };
         check_trailer("the notification", trailer, stated.into()).map(|()| notification)
     }
@@ -139,5 +139,5 @@ fn check_trailer(what: &str, trailer: &[u8], stated: u128) -> Result<()> {
     if trailer.len() as u128 == stated {
         return Ok(());
     }
-    Err(error!(InvalidValue, "{what} states {stated} bytes behind its fields, and has {}", trailer.len()))
+    Err(error!(InvalidInput, "{what} states {stated} bytes behind its fields, and has {}", trailer.len()))
 }

@@ -21,12 +21,12 @@ fn split<'a, T: FromBytes>(bytes: &'a [u8], what: &str) -> Result<(T, &'a [u8])>
 /// Reads a message that has nothing but a fixed part.
 pub(crate) fn exactly<T: FromBytes>(bytes: &[u8], what: &str) -> Result<T> {
     T::read_from_bytes(bytes)
-        .map_err(|_| error!(InvalidValue, "{what} has {} bytes, not {}", bytes.len(), size_of::<T>()))
+        .map_err(|_| error!(InvalidInput, "{what} has {} bytes, not {}", bytes.len(), size_of::<T>()))
 }
 
 #[cold]
 fn too_short(what: &str, len: usize, least: usize) -> crate::Error {
-    error!(InvalidValue, "{what} has {len} bytes, and needs at least {least}")
+    error!(InvalidInput, "{what} has {len} bytes, and needs at least {least}")
 }
 
 /// A peer's text, made safe to print.

@@ -129,7 +129,7 @@ impl<'a> Record<'a> {
         let (header, rest) = split::<RecordHeader>(bytes, "the descriptor")?;
         let len = usize::from(header.len.get());
         let Some((data, rest)) = rest.split_at_checked(len) else {
-            return Err(error!(InvalidValue, "it states {len} bytes, and {} are left", rest.len()));
+            return Err(error!(InvalidInput, "it states {len} bytes, and {} are left", rest.len()));
         };
         Ok((Self { address: header.address.get(), handle: header.handle.get(), data }, rest))
     }
@@ -152,7 +152,7 @@ impl Response {
         let response = exactly::<Self>(bytes, "the response")?;
         match response.kind.get() {
             FLUSH_RESPONSE => Ok(response.flush_id.get()),
-            other => Err(error!(InvalidValue, "there is no response of type {other}")),
+            other => Err(error!(InvalidInput, "there is no response of type {other}")),
         }
     }
 }

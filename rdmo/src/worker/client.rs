@@ -10,7 +10,7 @@ use super::executor::Executor;
 use super::peer::Peer;
 use super::session::Session;
 use super::transfers::{Transfers, Wire};
-use super::{Shared, Stats};
+use super::{Counters, Shared};
 use crate::error::error;
 use crate::link::Link;
 use crate::wire::frame::{Kind, Report};
@@ -166,7 +166,7 @@ impl Client {
         }
         if self.phase != Phase::Closed && self.peer.link.end().is_none() {
             let is_idle = self.execute(shared).is_ready();
-            let _ = self.with_wire(&mut shared.stats, |_, wire| wire.post_open_write());
+            let _ = self.with_wire(&mut shared.counters, |_, wire| wire.post_open_write());
             if let Phase::Draining { is_patient } = self.phase
                 && is_idle
                 && !(is_patient && self.sessions.iter().any(|(_, session)| session.has_requests()))
@@ -191,12 +191,12 @@ impl Client {
 
     pub(super) fn with_wire<T>(
         &mut self,
-        stats: &mut Stats,
+        counters: &mut Counters,
         act: impl FnOnce(&mut Executor, &mut Wire) -> T,
     ) -> T {
         act(
             &mut self.executor,
-            &mut Wire { transfers: &mut self.transfers, link: &mut self.peer.link, stats },
+            &mut Wire { transfers: &mut self.transfers, link: &mut self.peer.link, counters },
         )
     }
 
@@ -210,8 +210,8 @@ impl Client {
             if turns == 0 || self.peer.link.end().is_some() {
                 return Poll::Ready(());
             }
-            let (link, stats) = (&mut self.peer.link, &mut shared.stats);
-            let mut wire = Wire { transfers: &mut self.transfers, link, stats };
+            let (link, counters) = (&mut self.peer.link, &mut shared.counters);
+            let mut wire = Wire { transfers: &mut self.transfers, link, counters };
             self.is_mid_turn = true;
             ready!(self.sessions[self.awake[0]].take_turn(&mut self.executor, &mut wire, &shared.budget));
             self.is_mid_turn = false;
@@ -221,7 +221,7 @@ impl Client {
     }
 
     fn finish_draining(&mut self, shared: &mut Shared) {
-        if self.with_wire(&mut shared.stats, Executor::quiesce).is_ready() {
+        if self.with_wire(&mut shared.counters, Executor::quiesce).is_ready() {
             let reason = error!(ShuttingDown, "the worker is shutting down");
             self.peer.link.close(Err(reason.clone()));
             self.close(&reason, shared);

@@ -85,7 +85,7 @@ impl Client {
             }
             Command::MrDeregister { handle } => {
                 self.executor.regions.get(handle)?;
-                ready!(self.with_wire(&mut shared.stats, Executor::quiesce));
+                ready!(self.with_wire(&mut shared.counters, Executor::quiesce));
                 self.executor.regions.remove(handle);
                 Notification::MrDeregister { handle }
             }
@@ -117,7 +117,7 @@ impl Client {
     fn rq_destroy(&mut self, rq: u64, shared: &mut Shared) -> Poll<Result<()>> {
         let state =
             self.queues.get(&rq).ok_or_else(|| error!(NotFound, "there is no receive queue {rq}"))?.state;
-        ready!(self.with_wire(&mut shared.stats, |_, wire| wire.settle()));
+        ready!(self.with_wire(&mut shared.counters, |_, wire| wire.settle()));
         if let QueueState::Connected(key) = state {
             self.sessions[key].reply(&self.transfers);
             self.sessions[key].close(error!(NotAdmitted, "the target has destroyed its receive queue"));

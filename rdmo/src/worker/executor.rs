@@ -76,7 +76,7 @@ impl Executor {
         let (address, handle) = (to.cursor_address, to.cursor_handle);
         if !address.is_multiple_of(WORD_BYTES as u64) {
             return Poll::Ready(Err(error!(
-                InvalidValue,
+                InvalidInput,
                 "the cursor at {address:#x} is not aligned to 8 bytes"
             )));
         }
@@ -118,7 +118,7 @@ impl Executor {
         }
         match records.len() {
             0 => Ok(()),
-            left => Err(error!(InvalidValue, "the scatter has {left} bytes behind its {count} records")),
+            left => Err(error!(InvalidInput, "the scatter has {left} bytes behind its {count} records")),
         }
     }
 

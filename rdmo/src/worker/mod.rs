@@ -39,7 +39,7 @@ const STOP_INTERVAL: Duration = Duration::from_millis(50);
 /// What a worker holds, and what it has done since it started.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Stats {
+pub struct Counters {
     /// The targets that are connected.
     pub targets: usize,
     /// The initiators that are connected.
@@ -71,13 +71,13 @@ pub struct Stats {
 /// What all clients use.
 struct Shared {
     options: WorkerOptions,
-    stats: Stats,
+    counters: Counters,
     budget: Budget,
     /// Each client id's key among the clients.
     client_keys: HashMap<u64, usize>,
     /// Handles count up across all targets, so none is ever reused.
     last_handle: u64,
-    /// Whether this turn has done something that the stats do not show.
+    /// Whether this turn has done something that the counters do not show.
     has_progressed: bool,
     /// Whether a target was lost in a shutdown before its cursors were published.
     cursors_lost: bool,
@@ -128,17 +128,17 @@ impl Worker {
     /// As [`bind`](Self::bind), with other than the default limits.
     pub fn bind_with(device: &Device, address: impl ToSocketAddrs, options: &WorkerOptions) -> Result<Self> {
         if !WINDOWS.contains(&options.window) {
-            return Err(error!(InvalidValue, "the window is {}, and must be in {WINDOWS:?}", options.window));
+            return Err(error!(InvalidInput, "the window is {}, and must be in {WINDOWS:?}", options.window));
         }
         if options.peer_timeout.is_zero() {
-            return Err(error!(InvalidValue, "the peer timeout is 0"));
+            return Err(error!(InvalidInput, "the peer timeout is 0"));
         }
         let device = device.with_new_domain()?;
         let manager = Manager::new(&device)?;
         let (listener, address) = manager.listen(address, Tag::LISTENER)?;
         let shared = Shared {
             options: options.clone(),
-            stats: Stats::default(),
+            counters: Counters::default(),
             budget: Budget::new(options),
             client_keys: HashMap::new(),
             last_handle: 0,
@@ -171,9 +171,9 @@ impl Worker {
     }
 
     /// What it holds, and what it has done.
-    pub fn stats(&self) -> Stats {
+    pub fn counters(&self) -> Counters {
         let sum = |count: fn(&Client) -> usize| self.clients.iter().map(|(_, client)| count(client)).sum();
-        Stats {
+        Counters {
             targets: self.clients.len(),
             initiators: sum(|client| client.sessions.len()),
             queues: sum(|client| client.queues.len()),
@@ -181,12 +181,12 @@ impl Worker {
             mapped_regions: sum(|client| client.executor.regions.count_mapped()),
             cursors: sum(|client| client.executor.cached_cursors()),
             reassembly_bytes: self.shared.budget.used(),
-            ..self.shared.stats
+            ..self.shared.counters
         }
     }
 
     /// Serves until `stop` is set, by another thread or a signal handler, and then [shuts down](Self::shutdown).
-    pub fn run(mut self, stop: &AtomicBool) -> Result<Stats> {
+    pub fn run(mut self, stop: &AtomicBool) -> Result<Counters> {
         while !stop.load(Ordering::Relaxed) {
             self.progress(STOP_INTERVAL)?;
         }
@@ -215,7 +215,7 @@ impl Worker {
     /// that it is shutting down. Returns the final counts.
     ///
     /// It fails if a target could not be brought up to date within the peer timeout.
-    pub fn shutdown(mut self) -> Result<Stats> {
+    pub fn shutdown(mut self) -> Result<Counters> {
         self.listener = None;
         self.take_completions(self.all_completions());
         self.clients.iter_mut().for_each(|(_, client)| client.drain());
@@ -230,12 +230,12 @@ impl Worker {
                 "a target has gone or is silent, and may lack its latest cursors"
             ));
         }
-        Ok(self.stats())
+        Ok(self.counters())
     }
 
     /// Returns whether anything has happened.
     fn turn(&mut self, now: Instant) -> Result<bool> {
-        let messages = self.shared.stats.messages;
+        let messages = self.shared.counters.messages;
         self.shared.has_progressed = self.take_completions(COMPLETIONS_PER_TURN);
         if now - self.events_checked >= EVENT_INTERVAL {
             self.handle_events(now)?;
@@ -243,7 +243,7 @@ impl Worker {
         let clients = self.clients.len();
         self.clients.retain(|_, client| !client.turn(&mut self.shared));
         Ok(self.shared.has_progressed
-            || self.shared.stats.messages != messages
+            || self.shared.counters.messages != messages
             || self.clients.len() != clients)
     }
 

@@ -31,7 +31,7 @@ impl Region {
         memory_handle: &[u8],
     ) -> Result<Self> {
         let remote =
-            RemoteBuffer::from_bytes(key).map_err(|cause| error!(InvalidValue, "the key: {cause}"))?;
+            RemoteBuffer::from_bytes(key).map_err(|cause| error!(InvalidInput, "the key: {cause}"))?;
         if remote.is_relaxed() {
             return Err(error!(
                 Unsupported,
@@ -41,7 +41,7 @@ impl Region {
         let opened =
             start.checked_sub(remote.address()).is_some_and(|offset| remote.slice(offset, len).is_ok());
         let Some(end) = start.checked_add(len).filter(|_| opened && len > 0) else {
-            return Err(error!(InvalidValue, "{len} bytes at {start:#x} are not a range that the key opens"));
+            return Err(error!(InvalidInput, "{len} bytes at {start:#x} are not a range that the key opens"));
         };
         // Words are aligned in the mapping only if the region is.
         let mapped =

@@ -60,7 +60,7 @@ impl Ledger {
             self.note_failure(cause, wire);
         }
         self.operations += 1;
-        wire.stats.operations += 1;
+        wire.counters.operations += 1;
         Poll::Ready(())
     }
 
@@ -69,12 +69,12 @@ impl Ledger {
         self.failure
             .get_or_insert(Report { subject: self.operations, count: 0, outcome: Err(cause) })
             .count += 1;
-        wire.stats.failed_operations += 1;
+        wire.counters.failed_operations += 1;
     }
 
     fn queue_flush(&mut self, id: u64, barrier: Barrier, wire: &mut Wire) {
         self.flushes.push_back(Flush { id, barrier, failure: self.failure.take() });
-        wire.stats.flushes += 1;
+        wire.counters.flushes += 1;
     }
 }
 
@@ -141,7 +141,7 @@ impl Session {
             }
             if self.peer.link.consume(entry.size()) {
                 *quota -= 1;
-                wire.stats.messages += 1;
+                wire.counters.messages += 1;
             }
         }
         Poll::Ready(Ok(()))

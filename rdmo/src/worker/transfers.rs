@@ -7,7 +7,7 @@ use std::task::{Poll, ready};
 
 use bareverbs::{Buffer, Completion, Device, RemoteBuffer, Request};
 
-use super::Stats;
+use super::Counters;
 use crate::Result;
 use crate::link::{self, Link, id};
 
@@ -97,7 +97,7 @@ impl Transfers {
 pub(super) struct Wire<'a> {
     pub(super) transfers: &'a mut Transfers,
     pub(super) link: &'a mut Link,
-    pub(super) stats: &'a mut Stats,
+    pub(super) counters: &'a mut Counters,
 }
 
 impl Wire<'_> {
@@ -134,7 +134,7 @@ impl Wire<'_> {
         let Some(OpenWrite { mut buffer, start, len }) = self.transfers.open.take() else {
             return Poll::Ready(());
         };
-        if len <= self.link.qp.max_inline() {
+        if len <= self.link.qp.inline_bytes() {
             self.post_inline(start, &buffer[..len]);
             self.transfers.idle.push(buffer);
         } else {
@@ -193,7 +193,7 @@ impl Wire<'_> {
 
     fn count_write(&mut self, to: Place) {
         self.transfers.unconfirmed = Some(to);
-        self.stats.rdma_writes += 1;
+        self.counters.rdma_writes += 1;
     }
 
     fn post_read(&mut self, from: Place, len: usize) -> Poll<Barrier> {
@@ -201,7 +201,7 @@ impl Wire<'_> {
         let Some(mut buffer) = self.transfers.idle.pop() else { return Poll::Pending };
         buffer.select(..len).expect("a word fits a staging buffer");
         self.link.post(Request::read(buffer, from.with_len(len)).id(id::READ), true);
-        self.stats.rdma_reads += 1;
+        self.counters.rdma_reads += 1;
         self.transfers.unconfirmed = None;
         self.transfers.posted.0 += 1;
         Poll::Ready(self.transfers.posted)

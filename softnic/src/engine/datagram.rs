@@ -79,7 +79,7 @@ impl Qp {
         );
         let cqe = Cqe {
             source_lid: hello.source_lid.into(),
-            flags_and_source: cqe.flags_and_source | u32::from(flags) << 24,
+            flags_and_source: (cqe.flags_and_source.get() | u32::from(flags) << 24).into(),
             immediate: if is_management { DEFAULT_PKEY.into() } else { cqe.immediate },
             len: (total as u32).into(),
             ..cqe

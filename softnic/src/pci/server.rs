@@ -27,6 +27,12 @@ pub struct Server {
     link: Link,
 }
 
+impl std::fmt::Debug for Server {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Server").field(&self.link).finish()
+    }
+}
+
 impl Server {
     /// Listens on a new Unix socket. Whatever is at `path` already is left alone, and is an error.
     pub fn bind(path: impl AsRef<Path>, link: Link) -> io::Result<Self> {

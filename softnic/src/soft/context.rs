@@ -15,7 +15,7 @@ use super::events::{AsyncEvents, Channels};
 use super::node::Membership;
 use super::queue_pair::QueuePair;
 use super::uar::Uar;
-use super::{Settings, errno};
+use super::{SoftOptions, errno};
 use crate::engine::{Faults, Refused};
 use crate::faults::Script;
 use crate::firmware::{Firmware, Kind};
@@ -69,7 +69,7 @@ pub(super) struct Entry {
 }
 
 pub(super) struct Context {
-    pub(super) settings: Settings,
+    pub(super) settings: SoftOptions,
     /// What each of its queue pairs is told.
     pub(super) faults: Faults,
     pub(super) script: Arc<Mutex<Script>>,
@@ -87,7 +87,7 @@ pub(super) struct Context {
 }
 
 impl Context {
-    pub(super) fn new(node: Membership, settings: Settings) -> Self {
+    pub(super) fn new(node: Membership, settings: SoftOptions) -> Self {
         Self {
             settings,
             faults: Faults::default(),

@@ -31,19 +31,19 @@ use crate::faults::Command;
 use crate::lock;
 
 /// How one open [`SoftDevice`] presents itself.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 #[must_use]
-pub struct Settings {
+pub struct SoftOptions {
     mtu: Mtu,
 }
 
-impl Default for Settings {
+impl Default for SoftOptions {
     fn default() -> Self {
         Self { mtu: Mtu::Bytes4096 }
     }
 }
 
-impl Settings {
+impl SoftOptions {
     /// The defaults.
     pub fn new() -> Self {
         Self::default()
@@ -65,8 +65,8 @@ pub struct SoftDevice {
 
 impl SoftDevice {
     /// Opens the device.
-    pub fn open(settings: Settings) -> io::Result<Arc<Self>> {
-        let context = Context::new(node::Membership::join()?, settings);
+    pub fn open(options: &SoftOptions) -> io::Result<Arc<Self>> {
+        let context = Context::new(node::Membership::join()?, options.clone());
         Ok(Arc::new(Self { process: Process::current(), context: ManuallyDrop::new(Mutex::new(context)) }))
     }
 

@@ -1,7 +1,7 @@
 //! The library counts room, so that no queue can be wedged or overrun.
 
 use bareverbs::{Access, BufferList, ErrorKind, QpOptions, Refusal, Request, Result};
-use bareverbs_softnic::Settings;
+use bareverbs_softnic::SoftOptions;
 use bareverbs_tests::soft::{PATIENCE, Side};
 
 #[test]
@@ -64,7 +64,7 @@ fn a_later_completion_returns_the_buffers_of_unsignalled_requests_in_order() -> 
 
 #[test]
 fn a_completion_queue_refuses_more_work_than_it_holds() -> Result<()> {
-    let device = Side::new(Settings::new(), &QpOptions::new())?.device;
+    let device = Side::new(SoftOptions::new(), &QpOptions::new())?.device;
     let mut cq = device.completion_queue(16)?;
     let eight = QpOptions::new().send_depth(8).receive_depth(0);
     let mut qps = [device.queue_pair(&cq, &eight)?, device.queue_pair(&cq, &eight)?];
@@ -85,7 +85,7 @@ fn a_completion_queue_refuses_more_work_than_it_holds() -> Result<()> {
 
 #[test]
 fn requests_that_would_fail_the_connection_are_refused_first() -> Result<()> {
-    let mut side = Side::new(Settings::new(), &QpOptions::new())?;
+    let mut side = Side::new(SoftOptions::new(), &QpOptions::new())?;
     let region = side.device.expose(16, Access::all())?;
     assert!(matches!(side.qp.post(Request::send(())).unwrap_err().refusal(), Refusal::NotReady { .. }));
     side.qp.connect(&side.qp.endpoint())?;

@@ -6,7 +6,7 @@ use bareverbs::uverbs::abi::verbs::{GidEntry, qp_mask};
 use bareverbs::{
     Access, ConnectOptions, Device, ErrorKind, Gid, GidKind, Mtu, QpOptions, QpState, Request, Result, Status,
 };
-use bareverbs_softnic::Settings;
+use bareverbs_softnic::SoftOptions;
 use bareverbs_tests::null::NullDevice;
 use bareverbs_tests::soft::{PATIENCE, Side, pattern};
 
@@ -45,7 +45,7 @@ fn the_default_gid_is_the_routable_v2_one() -> Result<()> {
 #[test]
 fn ports_with_different_mtus_settle_on_the_smaller() -> Result<()> {
     const LEN: usize = 64 << 10;
-    let side = |mtu| Side::new(Settings::new().mtu(mtu), &QpOptions::new());
+    let side = |mtu| Side::new(SoftOptions::new().mtu(mtu), &QpOptions::new());
     let (mut large, mut small) =
         Side::join(side(Mtu::Bytes4096)?, side(Mtu::Bytes1024)?, &ConnectOptions::new())?;
     for seed in 0..2 {
@@ -64,7 +64,7 @@ fn ports_with_different_mtus_settle_on_the_smaller() -> Result<()> {
 
 #[test]
 fn a_silent_peer_is_named_and_the_flushed_requests_differ() -> Result<()> {
-    let side = || Side::new(Settings::new(), &QpOptions::new());
+    let side = || Side::new(SoftOptions::new(), &QpOptions::new());
     let (mut near, far) =
         Side::join(side()?, side()?, &ConnectOptions::new().ack_timeout(Duration::from_millis(1)))?;
     far.soft.set_unplugged(true);
@@ -86,7 +86,7 @@ fn a_silent_peer_is_named_and_the_flushed_requests_differ() -> Result<()> {
 
 #[test]
 fn a_link_that_comes_back_in_time_loses_and_repeats_nothing() -> Result<()> {
-    let side = || Side::new(Settings::new(), &QpOptions::new());
+    let side = || Side::new(SoftOptions::new(), &QpOptions::new());
     let (mut near, far) =
         Side::join(side()?, side()?, &ConnectOptions::new().ack_timeout(Duration::from_millis(500)))?;
     let counter = far.device.expose(8, Access::ATOMIC)?;
@@ -102,7 +102,7 @@ fn a_link_that_comes_back_in_time_loses_and_repeats_nothing() -> Result<()> {
 
 #[test]
 fn impossible_arguments_name_their_cause() -> Result<()> {
-    let Side { device, cq, mut qp, .. } = Side::new(Settings::new(), &QpOptions::new())?;
+    let Side { device, cq, mut qp, .. } = Side::new(SoftOptions::new(), &QpOptions::new())?;
     let creating = |options: QpOptions| device.queue_pair(&cq, &options).unwrap_err().to_string();
     assert!(creating(QpOptions::new().port(2)).contains("no port 2"));
     assert!(creating(QpOptions::new().gid_index(9)).contains("no GID at index 9"));

@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use bareverbs::{ConnectOptions, Descriptor, Endpoint, QpOptions, RemoteBuffer, Request, Result, Status};
-use bareverbs_softnic::Settings;
+use bareverbs_softnic::SoftOptions;
 use bareverbs_tests::soft::{PATIENCE, Side, pattern};
 
 /// An `echo-peer`, which is killed on drop.
@@ -18,7 +18,7 @@ impl Drop for Peer {
 }
 
 fn connect() -> Result<(Side, Peer, RemoteBuffer)> {
-    let mut near = Side::new(Settings::new(), &QpOptions::new())?;
+    let mut near = Side::new(SoftOptions::new(), &QpOptions::new())?;
     let mut peer = Peer(
         Command::new(env!("CARGO_BIN_EXE_echo-peer")).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?,
     );

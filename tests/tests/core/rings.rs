@@ -7,7 +7,7 @@ use std::thread;
 use bareverbs::mlx5::cqe::Cqe;
 use bareverbs::mlx5::uar::MAX_BLUEFLAME_REGISTERS;
 use bareverbs::{Access, Device, QpOptions, QueuePair, Request, Result};
-use bareverbs_softnic::Settings;
+use bareverbs_softnic::SoftOptions;
 use bareverbs_tests::null::{CqWriter, NullDevice};
 use bareverbs_tests::soft::{PATIENCE, Side, pattern};
 
@@ -43,7 +43,7 @@ fn every_request_completes_once_and_in_order_across_each_wrap() -> Result<()> {
 
 #[test]
 fn sixty_four_queue_pairs_on_four_threads_never_share_a_blueflame_register() -> Result<()> {
-    let Side { device, soft, qp, .. } = Side::new(Settings::new(), &QpOptions::new())?;
+    let Side { device, soft, qp, .. } = Side::new(SoftOptions::new(), &QpOptions::new())?;
     drop(qp);
     let make_lane = |_| {
         let cq = device.completion_queue(16 * 8)?;

@@ -45,7 +45,7 @@ impl Executor {
             let gpu = Gpu::open(0)?;
             return Ok((Self::Cuda(gpu.executor()?), gpu.peer().clone()));
         }
-        let options = CpuOptions::new().wait_timeout(side.local.timeout);
+        let options = CpuOptions::new().timeout(side.local.timeout);
         Ok((Self::Cpu(CpuExecutor::with_options(&options)?), PeerContext::cpu()))
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use bareverbs::mlx5::uar::DoorbellMode;
+use bareverbs::DoorbellMode;
 use bareverbs::{ConnectOptions, Mtu};
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};

@@ -103,8 +103,8 @@ impl Loop {
         let options = ContextOptions::new()
             .max_connections(1)
             .inline_bytes(INLINE_BYTES as u32)
-            .busy_poll(Duration::ZERO);
-        Ok(Self { context: Context::with_options(side.device, options)?, sleeps: side.plan.events })
+            .spin_before_sleep(Duration::ZERO);
+        Ok(Self { context: Context::with_options(side.device, &options)?, sleeps: side.plan.events })
     }
 
     /// Handles the events that there are, and returns how many.
@@ -146,7 +146,7 @@ fn session_options(side: &Side<'_>) -> SessionOptions {
 fn fail_on_error(event: Event) -> Result<()> {
     match event {
         Event::Failed { error, .. } => bail!("a call has failed: {error}"),
-        Event::Closed { error: Some(error), .. } | Event::ListenerError(error) => Err(error.into()),
+        Event::Closed { error: Some(error), .. } | Event::ListenerFailed(error) => Err(error.into()),
         _ => Ok(()),
     }
 }
@@ -164,7 +164,7 @@ impl Client {
     fn connect(side: &Side<'_>, depth: usize, answer: Answer) -> Result<Self> {
         let mut event_loop = Loop::new(side)?;
         let uri = format!("rdma://{}", side.peer.receive::<SocketAddr>()?);
-        let connection = event_loop.context.connect_with(&uri, session_options(side))?;
+        let connection = event_loop.context.connect_with(&uri, &session_options(side))?;
         loop {
             match event_loop.context.next_event(LONGEST_SLEEP)? {
                 Some(Event::Connected(_)) => break,
@@ -224,7 +224,7 @@ impl Client {
     /// Checks the server's count against ours, and adds what the calls cost to `measurement`.
     fn finish(self, side: &Side<'_>, measurement: Measurement) -> Result<Measurement> {
         let counters = self.event_loop.context.counters();
-        self.event_loop.context.shut_down(side.local.timeout, |_, _| Ok(()))?;
+        self.event_loop.context.shutdown(side.local.timeout, |_, _| Ok(()))?;
         let handled = side.peer.exchange(&self.sent)?;
         ensure!(handled == self.sent, "the server has handled {handled} requests of {}", self.sent);
         Ok(measurement
@@ -293,7 +293,7 @@ fn serve(side: &Side<'_>, answer: Answer) -> Result<()> {
     let mut event_loop = Loop::new(side)?;
     let host = side.local.server_address.unwrap_or(Ipv4Addr::LOCALHOST.into());
     let uri = format!("rdma://{}", SocketAddr::new(host, 0));
-    let listener = event_loop.context.bind_with(&uri, &Server::new(session_options(side)))?;
+    let listener = event_loop.context.bind_with(&uri, &Server::new(&session_options(side)))?;
     side.peer.send(&listener.local_addr())?;
 
     let (mut checker, mut patience, mut is_over) = (Checker::new(side, side.size), side.patience(), false);

@@ -7,7 +7,6 @@
 use anyhow::{Context, Result, ensure};
 use bareverbs::mlx5::cqe::{Cqe, Opcode, op_own};
 use bareverbs::mlx5::wqe;
-use zerocopy::FromBytes;
 
 use super::entry::Entry;
 
@@ -27,7 +26,7 @@ pub fn decode(bytes: &[u8], stride: Option<usize>) -> Result<Vec<Entry>> {
     let slots: Vec<_> = bytes.chunks(stride).map(|slot| slot.split_at(stride - CQE_BYTES)).collect();
     let (mut entries, mut index) = (Vec::new(), 0);
     while let Some(&(room, bytes)) = slots.get(index) {
-        let cqe = Cqe::ref_from_bytes(bytes).ok().context("a CQE has 64 bytes")?;
+        let cqe = &bytes.try_into().map(Cqe::from_bytes).ok().context("a CQE has 64 bytes")?;
         ensure!(
             Opcode::from_code(cqe.opcode()).is_some(),
             "the entry at byte {} ends in {:#04x}, and no CQE has opcode {}{}",

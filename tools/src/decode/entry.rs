@@ -6,7 +6,6 @@ use std::ops::Range;
 use bareverbs::mlx5::cqe::{self, Cqe, Syndrome};
 use bareverbs::mlx5::wqe::{self, DataSegment, Piece, Wqe, flag};
 use serde_json::{Value, json};
-use zerocopy::{FromBytes, IntoBytes};
 
 const BYTES_PER_LINE: usize = 8;
 
@@ -85,7 +84,8 @@ impl Entry {
     pub fn receive(bytes: &[u8]) -> Self {
         let (mut entry, mut total) = (Self::new("receive-wqe", String::new(), bytes), 0);
         for (index, unit) in bytes.chunks(wqe::UNIT_BYTES).enumerate() {
-            let (Ok(segment), at) = (DataSegment::ref_from_bytes(unit), index * wqe::UNIT_BYTES) else {
+            let (Ok(segment), at) = (unit.try_into().map(DataSegment::from_bytes), index * wqe::UNIT_BYTES)
+            else {
                 break;
             };
             if segment.lkey == DataSegment::END_OF_LIST.lkey {
@@ -120,7 +120,8 @@ impl Entry {
             _ => "not the completion of a WQE".to_owned(),
         };
         let name = opcode.map_or_else(|| format!("opcode {}", cqe.opcode()), |opcode| opcode.to_string());
-        let mut entry = Self::new("cqe", format!("{name}: {gist}"), cqe.as_bytes()).with_fields(cqe.fields());
+        let mut entry =
+            Self::new("cqe", format!("{name}: {gist}"), &cqe.to_bytes()).with_fields(cqe.fields());
         let status = bareverbs::Status::from_code(cqe.syndrome()).filter(|_| cqe.is_failure());
         entry.note = status.map(|status| status.advice().to_owned());
         entry

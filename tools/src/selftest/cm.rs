@@ -19,7 +19,7 @@ pub const CASES: &[Case] = cases![
     one_call,
     private_data,
     by_gid,
-    type_of_service,
+    traffic_class,
     refused,
     rejected,
     unreachable,
@@ -190,13 +190,13 @@ fn by_gid(device: &Device) -> Outcome {
     Ok(())
 }
 
-fn type_of_service(device: &Device) -> Outcome {
+fn traffic_class(device: &Device) -> Outcome {
     require(
         device.default_port()?.link_layer == LinkLayer::Ethernet,
         "on InfiniBand the subnet manager maps it",
     )?;
     let stage = Stage::new(device)?;
-    let mut client = stage.dial(&[], &patient().type_of_service(0x68).retries(3))?;
+    let mut client = stage.dial(&[], &patient().traffic_class(0x68).retries(3))?;
     let server = stage.complete(&mut client, &[])?;
     let (ours, theirs) = (client.side.qp.query()?, server.side.qp.query()?);
     equal("the traffic classes", (ours.traffic_class, theirs.traffic_class), (0x68, 0x68))?;
@@ -254,7 +254,7 @@ fn silent_client(device: &Device) -> Outcome {
     let elsewhere = Channel::new(device)?;
     let _client = stage.dial(&[], &patient())?;
     let _link = elsewhere.accept(stage.request()?, &mut stage.side(SERVER)?.qp, &[])?;
-    match elsewhere.wait(PATIENCE)?.map(|event| event.kind) {
+    match elsewhere.next_event(PATIENCE)?.map(|event| event.kind) {
         Some(EventKind::Failed(error)) => equal(&error, error.kind(), ErrorKind::TimedOut),
         other => bail!("expected a timeout, not {other:?}"),
     }
@@ -293,7 +293,7 @@ fn many_on_one_channel(device: &Device) -> Outcome {
             .push((stage.channel.connect(stage.listener.local_addr(), &qp, &[tag as u8], &patient())?, qp));
     }
     while established < COUNT {
-        let event = stage.channel.wait(PATIENCE)?.context("no event came")?;
+        let event = stage.channel.next_event(PATIENCE)?.context("no event came")?;
         match event.kind {
             EventKind::Request(incoming) => {
                 let mut qp = small(COUNT + u64::from(incoming.private_data()[0]))?;

@@ -62,7 +62,7 @@ fn one_initiator_many_targets(device: &Device) -> Outcome {
         let data = |id: u64| pattern(round as u64 * 5 + id, len);
         for (id, (target, handle)) in (0..).zip(targets.iter_mut().zip(&handles)) {
             target.srq.post_receive(id, device.alloc(len)?)?;
-            match len <= dci.max_inline() {
+            match len <= dci.inline_bytes() {
                 true => dci
                     .post(handle, Request::send(data(id).as_slice()).id(id))
                     .map_err(bareverbs::Error::from)?,

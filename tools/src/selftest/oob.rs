@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use bareverbs::task::{ConnectionId, Engine, EngineOptions, Event, Waiting};
+use bareverbs::task::{ConnectionId, Engine, EngineOptions, Event};
 use bareverbs::{
     Access, Completion, Descriptor, Device, ErrorKind, Operation, QpOptions, Refusal, RemoteBuffer, Request,
     Source, Status,
@@ -18,7 +18,7 @@ pub const CASES: &[Case] =
 
 fn engine(device: &Device) -> Result<Engine> {
     let options = EngineOptions::new().queue_pair(QpOptions::new().send_depth(8)).shared_receives(8);
-    Ok(Engine::new(device, &options.by_descriptor(patient()).waiting(Waiting::Sleep))?)
+    Ok(Engine::new(device, &options.by_descriptor(patient()).spin_before_sleep(std::time::Duration::ZERO))?)
 }
 
 /// What arrives after a descriptor has been pasted into a mail.
@@ -68,7 +68,7 @@ fn dc_tasks(device: &Device) -> Outcome {
 fn every_task((a, to_b): (&mut Engine, ConnectionId), (b, from_a): (&mut Engine, ConnectionId)) -> Outcome {
     let (device, bytes) = (a.device().clone(), pattern(1, 3000));
     for immediate in [None, Some(0x0102_0304)] {
-        b.receive_shared(0, device.alloc(bytes.len())?)?;
+        b.post_shared_receive(0, device.alloc(bytes.len())?)?;
         let data = filled(&device, &bytes)?;
         let request = match immediate {
             Some(immediate) => Request::send_with_immediate(data, immediate),
@@ -83,7 +83,7 @@ fn every_task((a, to_b): (&mut Engine, ConnectionId), (b, from_a): (&mut Engine,
     let rights = if device.limits().atomics { Access::all() } else { Access::READ | Access::WRITE };
     let memory = device.expose(bytes.len(), rights)?;
     let remote = carried(&memory.remote())?;
-    b.receive_shared(0, ())?;
+    b.post_shared_receive(0, ())?;
     drop(run(a, to_b, Request::write(filled(&device, &bytes[..1000])?, remote))?);
     drop(run(
         a,
@@ -133,7 +133,7 @@ fn remote_bounds(device: &Device) -> Outcome {
 fn shared_receives(device: &Device) -> Outcome {
     let (mut clients, mut server) = (engine(device)?, engine(device)?);
     let pairs = (0..5).map(|_| connect(&mut clients, &mut server)).collect::<Result<Vec<_>>>()?;
-    (0..5).try_for_each(|id| anyhow::Ok(server.receive_shared(id, ())?))?;
+    (0..5).try_for_each(|id| anyhow::Ok(server.post_shared_receive(id, ())?))?;
     for number in [3, 0, 4, 1, 2] {
         let (client, at_server) = pairs[number];
         drop(run(&mut clients, client, Request::send_with_immediate((), number as u32))?);
@@ -169,7 +169,7 @@ fn shutdown(device: &Device) -> Outcome {
     for id in 0..3 {
         a.submit(writing, Request::write(device.alloc(8)?, memory.remote()).id(id))?;
         a.submit(sending, Request::send(device.alloc(8)?).id(3 + id))?;
-        a.receive_shared(6 + id, device.alloc(8)?)?;
+        a.post_shared_receive(6 + id, device.alloc(8)?)?;
     }
     let mut tasks = vec![next_task(&mut a, writing)?];
     tasks.extend(a.shutdown(Duration::from_millis(100)));

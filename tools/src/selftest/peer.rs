@@ -1,8 +1,8 @@
 //! Doorbells that another thread rings by plain stores, and CQEs that it waits for by plain loads.
 
 use anyhow::{Context, Result, ensure};
-use bareverbs::mlx5::CqeSize;
-use bareverbs::mlx5::uar::DoorbellMode;
+use bareverbs::CqeSize;
+use bareverbs::DoorbellMode;
 use bareverbs::{Access, CqOptions, Device, Operation, QpOptions, Request, Status};
 use bareverbs_peer::{
     Capabilities, CpuExecutor, CpuOptions, List, Op, PeerCompletionQueue, PeerContext, PeerQueuePair,
@@ -46,13 +46,13 @@ impl Rig {
 
     fn with(device: &Device, missing: Capabilities, doorbell: DoorbellMode, size: CqeSize) -> Result<Self> {
         require(device.mlx5().is_some(), "the device has no doorbell that a peer could ring")?;
-        let peer = PeerContext::cpu().limited_to(!missing);
+        let peer = PeerContext::cpu().limited_to(Capabilities::all() - missing);
         let cq = || peer.completion_queue(device, &CqOptions::new().capacity(2 * DEPTH).entry_size(size));
         let (sends, receives) = (cq()?, cq()?);
         let options =
             QpOptions::new().send_depth(DEPTH).receive_depth(DEPTH).inline_bytes(300).doorbell(doorbell);
         let mut rig = Self {
-            executor: CpuExecutor::with_options(&CpuOptions::new().wait_timeout(PATIENCE))?,
+            executor: CpuExecutor::with_options(&CpuOptions::new().timeout(PATIENCE))?,
             list: List::new(&peer),
             sender: peer.queue_pair(device, &sends, &options)?,
             receiver: peer.queue_pair(device, &receives, &options)?,

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use bareverbs::DoorbellMode;
 use bareverbs::mlx5::cqe::Cqe;
-use bareverbs::mlx5::uar::DoorbellMode;
 use bareverbs::mlx5::wqe::{self, Addressing, Data, Opcode, RemoteAddress, Wqe, flag};
 use bareverbs::mlx5::{self, Placement, Purpose};
 use bareverbs::uverbs::Mapping;

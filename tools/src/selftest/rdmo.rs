@@ -7,7 +7,7 @@ use std::thread;
 use anyhow::{Context, Result, anyhow};
 use bareverbs::{Access, Device, ExposedBuffer};
 use bareverbs_rdmo::{
-    ErrorKind, Initiator, Log, MappableBuffer, Piece, Region, Stats, Target, Worker, WorkerOptions,
+    Counters, ErrorKind, Initiator, Log, MappableBuffer, Piece, Region, Target, Worker, WorkerOptions,
 };
 
 use super::cm::require_paths;
@@ -55,7 +55,7 @@ impl Scene {
     }
 }
 
-fn play(device: &Device, act: impl FnOnce(&mut Scene) -> Outcome) -> Result<(Scene, Stats)> {
+fn play(device: &Device, act: impl FnOnce(&mut Scene) -> Outcome) -> Result<(Scene, Counters)> {
     play_with(device, WorkerOptions::new().window(16).peer_timeout(PATIENCE), act)
 }
 
@@ -64,7 +64,7 @@ fn play_with(
     device: &Device,
     options: WorkerOptions,
     act: impl FnOnce(&mut Scene) -> Outcome,
-) -> Result<(Scene, Stats)> {
+) -> Result<(Scene, Counters)> {
     require_paths(device)?;
     let (worker, stop) = (Worker::bind_with(device, "127.0.0.1:0", &options)?, AtomicBool::new(false));
     let address = worker.local_addr();
@@ -72,8 +72,8 @@ fn play_with(
         let worker = scope.spawn(|| worker.run(&stop));
         let scene = Scene::new(device, address).and_then(|mut scene| act(&mut scene).map(|()| scene));
         stop.store(true, Ordering::Relaxed);
-        let stats = worker.join().map_err(|_| anyhow!("the worker has panicked"))?;
-        Ok((scene?, stats?))
+        let counters = worker.join().map_err(|_| anyhow!("the worker has panicked"))?;
+        Ok((scene?, counters?))
     })
 }
 
@@ -98,7 +98,7 @@ fn demo(device: &Device) -> Outcome {
 /// Many windows' worth, inline and not, alone and in batches.
 fn many_appends(device: &Device) -> Outcome {
     let data = pattern(1, 100_000);
-    let (scene, stats) = play(device, |Scene { initiator, log, .. }| {
+    let (scene, counters) = play(device, |Scene { initiator, log, .. }| {
         for (index, run) in data.chunks(1000).enumerate() {
             let mut records = run.chunks([1000, 333, 64][index % 3]);
             match index % 2 {
@@ -111,7 +111,7 @@ fn many_appends(device: &Device) -> Outcome {
         Ok(initiator.flush()?)
     })?;
     scene.has_log(&data)?;
-    equal("the number of reads: of the cursor, and behind the flush", stats.rdma_reads, 2)
+    equal("the number of reads: of the cursor, and behind the flush", counters.rdma_reads, 2)
 }
 
 /// More separate writes than the worker's send queue holds.
@@ -145,7 +145,7 @@ fn long_payloads(device: &Device) -> Outcome {
 /// The data is copied into mapped memory, and only the cursor crosses the device.
 fn mapped_memory(device: &Device) -> Outcome {
     let (memory, data) = (MappableBuffer::new(device, 50_000)?, pattern(5, 50_000));
-    let (_, stats) = play(device, |scene| {
+    let (_, counters) = play(device, |scene| {
         let (mapped, cursor) = (scene.target.mr_register_mappable(&memory)?, scene.memory.word(0)?);
         cursor.store(mapped.address(), Ordering::Release);
         scene.initiator.append(&Log::new(&scene.region, 0, &mapped), &data)?;
@@ -153,7 +153,7 @@ fn mapped_memory(device: &Device) -> Outcome {
         equal("the cursor", cursor.load(Ordering::Acquire), mapped.address() + 50_000)?;
         same_bytes("the log", &contents(memory.buffer())?, &data)
     })?;
-    equal("the number of writes", stats.rdma_writes, 1)
+    equal("the number of writes", counters.rdma_writes, 1)
 }
 
 fn refusals(device: &Device) -> Outcome {
@@ -194,7 +194,7 @@ fn shutdown_publishes(device: &Device) -> Outcome {
         target.next_departure(PATIENCE)?.context("the target has not been told").map(drop)
     })?;
     scene.has_log(b"never flushed")?;
-    equal("the target's wait", failure(scene.target.wait(PATIENCE)), Some(ErrorKind::ShuttingDown))
+    equal("the target's wait", failure(scene.target.next_answer(PATIENCE)), Some(ErrorKind::ShuttingDown))
 }
 
 /// A probe is an empty write with no key, which the peer's device must take. The first goes out within a quarter

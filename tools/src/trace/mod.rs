@@ -12,7 +12,6 @@ use bareverbs::mlx5::trace::{Kind, Reader, Record};
 use bareverbs::mlx5::wqe::{Addressing, Wqe};
 use clap::Args;
 use serde_json::json;
-use zerocopy::FromBytes;
 
 use self::timeline::Timeline;
 use crate::Common;
@@ -49,8 +48,12 @@ struct Event {
 }
 
 impl Event {
-    fn cqe(&self) -> Option<&Cqe> {
-        Cqe::ref_from_bytes(&self.record.bytes).ok().filter(|_| self.record.kind == Kind::Completion)
+    fn cqe(&self) -> Option<Cqe> {
+        self.record.bytes[..]
+            .try_into()
+            .map(Cqe::from_bytes)
+            .ok()
+            .filter(|_| self.record.kind == Kind::Completion)
     }
 
     fn queue_name(&self) -> String {
@@ -77,7 +80,7 @@ impl Event {
             (_, Some(Ok(wqe)), _) => Entry::send(&wqe),
             // Raw WQEs may be anything, and are what one most wants to see.
             (_, Some(Err(error)), _) => Entry::new("wqe", format!("{error}: {}", hex(bytes, "")), bytes),
-            (_, _, Some(cqe)) => Entry::completion(cqe),
+            (_, _, Some(cqe)) => Entry::completion(&cqe),
             (Kind::Receive | Kind::SharedReceive, ..) => {
                 let mut entry = Entry::receive(bytes);
                 entry.summary += &format!(", WQE {position}");

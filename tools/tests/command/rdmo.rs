@@ -37,7 +37,7 @@ fn sigterm_makes_the_worker_publish_before_it_exits() {
     assert!(outcome.stderr.contains("initiator 127.0.0.1"), "{}", outcome.stderr);
     assert_eq!(cursor.load(Ordering::Acquire), region.address() + 16);
     assert_eq!(&memory.word(8).unwrap().load(Ordering::Acquire).to_ne_bytes(), b"eight by");
-    assert_eq!(target.wait(PATIENCE).unwrap_err().kind(), ErrorKind::ShuttingDown);
+    assert_eq!(target.next_answer(PATIENCE).unwrap_err().kind(), ErrorKind::ShuttingDown);
 }
 
 #[test]

@@ -19,6 +19,7 @@ pub struct Layout {
 
 /// Declares kernel structures, asserts their sizes and offsets, and lists them in a `LAYOUTS` constant, from
 /// which the same numbers are checked against the C headers.
+#[doc(hidden)]
 #[macro_export]
 macro_rules! abi_structs {
     ($(
@@ -49,6 +50,7 @@ macro_rules! abi_structs {
 }
 
 /// Declares a module of numbers that keep the kernel's names.
+#[doc(hidden)]
 #[macro_export]
 macro_rules! abi_numbers {
     ($($(#[$attribute:meta])* $module:ident: $type:ty { $($name:ident = $value:expr),* $(,)? })*) => {$(

@@ -101,6 +101,7 @@ pub fn devices() -> Result<Vec<KernelDevice>> {
 }
 
 /// Lists the devices from the sysfs that is mounted at `root` alone.
+#[doc(hidden)]
 pub fn devices_in_sysfs(root: &Path) -> Result<Vec<KernelDevice>> {
     let listed = sysfs::list(root).map_err(|cause| Error::new("list RDMA devices in sysfs", cause))?;
     Ok(describe(listed, root))

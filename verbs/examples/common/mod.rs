@@ -31,7 +31,7 @@ impl Side {
         let (device, count) = (options.open_device()?, options.num_connections);
         let rights = if options.role == Role::Responder { rights } else { Access::empty() };
         let engine = EngineOptions::new()
-            .connections(count)
+            .max_connections(count)
             .shared_receives(count)
             .queue_pair(QpOptions::new().send_depth(2).access(rights).gid_index(options.gid_index))
             .by_address(CmOptions::new().timeout(options.timeout));
@@ -133,7 +133,7 @@ impl Side {
 
     /// Receives one message.
     pub fn receive(&mut self) -> Result<Completion> {
-        self.engine.receive_shared(0, self.device.alloc(MESSAGE_BYTES)?)?;
+        self.engine.post_shared_receive(0, self.device.alloc(MESSAGE_BYTES)?)?;
         Ok(self.completed()?.1)
     }
 

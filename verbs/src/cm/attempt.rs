@@ -33,8 +33,8 @@ impl Attempt {
     /// Makes an id, and begins to resolve the current address.
     pub(super) fn begin(&self, manager: &cm::Channel, uid: u64, options: &CmOptions) -> Result<Id> {
         let id = manager.create_id(uid)?;
-        if let Some(type_of_service) = options.type_of_service {
-            id.set_type_of_service(type_of_service)?;
+        if let Some(traffic_class) = options.traffic_class {
+            id.set_type_of_service(traffic_class)?;
         }
         let peer = address::destination(self.peer(), &self.ports);
         let peer_ip = peer.to_socket_addr().ip();

@@ -193,7 +193,7 @@ fn default_queues(device: &Device) -> Result<(QueuePair, CompletionQueue)> {
 fn next_event(link: &Link, timeout: Duration) -> Result<Option<EventKind>> {
     let start = Instant::now();
     loop {
-        match link.channel().wait(timeout.saturating_sub(start.elapsed()))?.map(|event| event.kind) {
+        match link.channel().next_event(timeout.saturating_sub(start.elapsed()))?.map(|event| event.kind) {
             Some(EventKind::AddressChanged) => {}
             Some(EventKind::Failed(error)) => return Err(error),
             kind => return Ok(kind),

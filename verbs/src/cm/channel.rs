@@ -19,7 +19,7 @@ use crate::{Device, Error, QueuePair, Result, lock};
 
 /// The events of any number of listeners and connections on one device, behind one descriptor.
 ///
-/// No call but [`wait`](Self::wait) blocks. The descriptor is readable while [`poll`](Self::poll) has work to
+/// No call but [`next_event`](Self::next_event) blocks. The descriptor is readable while [`poll`](Self::poll) has work to
 /// do, timeouts included, and connections advance only while it is called. Clones share the channel.
 #[derive(Clone)]
 pub struct Channel(pub(super) Arc<Shared>);
@@ -173,7 +173,7 @@ impl Channel {
     }
 
     /// As [`poll`](Self::poll), but sleeps for at most `timeout` until there is an event.
-    pub fn wait(&self, timeout: Duration) -> Result<Option<Event>> {
+    pub fn next_event(&self, timeout: Duration) -> Result<Option<Event>> {
         let start = Instant::now();
         loop {
             let event = self.poll()?;

@@ -79,8 +79,8 @@ options! {
     optional {
         /// As [`ConnectOptions::rnr_retries`](crate::ConnectOptions::rnr_retries).
         rnr_retries: u8,
-        /// The type of service, which on RoCE becomes the traffic class. The client's applies to both directions.
-        type_of_service: u8,
+        /// The traffic class, which rdma_cm calls the type of service. The client's applies to both directions.
+        traffic_class: u8,
         /// The local address to connect from, in place of the one that the routing table gives.
         source: IpAddr,
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use bareverbs_mlx5::cqe::{Cqe, Opcode};
 use bareverbs_mlx5::wqe::Wqe;
-use zerocopy::big_endian::{U16, U32, U64};
 
+use crate::mlx5::{Be16, Be32, Be64};
 use crate::work::{Owner, Record, Tracker};
 use crate::{
     AnyBuffer, Buffer, Endpoint, Error, ErrorKind, Held, Result, Status, Timestamp, Transport, lock,
@@ -43,9 +43,9 @@ pub struct Completion {
     operation: u8,
     cqe_opcode: u8,
     // These stay as the device wrote them, so that a caller that does not look at them does not pay for them.
-    timestamp: U64,
-    pub(crate) flags_and_source: U32,
-    pub(crate) source_lid: U16,
+    timestamp: Be64,
+    pub(crate) flags_and_source: Be32,
+    pub(crate) source_lid: Be16,
 }
 
 struct Failure {
@@ -158,7 +158,7 @@ impl Completion {
     /// request that failed or was unsignalled has none.
     #[inline(always)]
     pub fn timestamp(&self) -> Option<Timestamp> {
-        (self.timestamp != U64::ZERO).then(|| Timestamp { ticks: self.timestamp.get() })
+        (self.timestamp != Be64::ZERO).then(|| Timestamp { ticks: self.timestamp.get() })
     }
 
     /// The WQE that an mlx5 device failed, unless it was a receive or only flushed. It prints field by field.

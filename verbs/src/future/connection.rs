@@ -77,7 +77,7 @@ impl Connection {
     /// [`Completion`] has the buffer.
     pub async fn run<P: Source>(&self, request: Request<P>) -> Result<Completion> {
         let (id, mut request) = (self.id, Some(request));
-        let submit = move |state: &mut State| match state.engine.room(id) {
+        let submit = move |state: &mut State| match state.engine.send_room(id) {
             Some(0) => None,
             _ => Some(match state.inbox(id).ended(id) {
                 Some(error) => Err(error),
@@ -89,7 +89,7 @@ impl Connection {
 
     /// Posts a receive, whose end [`received`](Self::received) reports.
     pub fn post_receive<P: Sink>(&self, id: u64, into: P) -> Result<(), PostError<P>> {
-        self.reactor.0.with(|state| state.engine.receive(self.id, id, into))
+        self.reactor.0.with(|state| state.engine.post_receive(self.id, id, into))
     }
 
     /// The next receive to end, or an error once the connection has closed and none is left. Dropping the future
@@ -105,7 +105,7 @@ impl Connection {
     /// Waits until the connection has closed. There is an error unless one of the two sides chose to.
     pub async fn closed(&self) -> Result<()> {
         let check = |state: &mut State| {
-            Some(state.inbox(self.id).end.as_ref()?.as_ref().copied().map_err(Error::duplicate))
+            Some(state.inbox(self.id).end.as_ref()?.as_ref().copied().map_err(Error::clone))
         };
         self.reactor.0.until(Topic::Standing(self.id), check).await
     }

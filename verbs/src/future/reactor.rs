@@ -96,8 +96,8 @@ impl Reactor {
 
     /// Posts a receive for the next message on any connection, if the engine has
     /// [shared receives](crate::task::EngineOptions::shared_receives).
-    pub fn post_receive<P: Sink>(&self, id: u64, into: P) -> Result<(), PostError<P>> {
-        self.0.with(|state| state.engine.receive_shared(id, into))
+    pub fn post_shared_receive<P: Sink>(&self, id: u64, into: P) -> Result<(), PostError<P>> {
+        self.0.with(|state| state.engine.post_shared_receive(id, into))
     }
 
     /// The next shared receive to end, and the connection that used it. Dropping the future loses no message.

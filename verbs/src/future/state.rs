@@ -46,7 +46,7 @@ impl Inbox {
     /// Why nothing more will come, if that is so.
     pub(super) fn ended(&self, id: ConnectionId) -> Option<Error> {
         let closed = || Error::new(ErrorKind::Disconnected, format_args!("{id} is closed"));
-        self.end.as_ref().map(|end| end.as_ref().err().map_or_else(closed, Error::duplicate))
+        self.end.as_ref().map(|end| end.as_ref().err().map_or_else(closed, Error::clone))
     }
 }
 
@@ -104,7 +104,7 @@ impl State {
     /// The connection manager's latest error. It is reported once, unless it is for good.
     pub(super) fn take_listener_failure(&mut self) -> Option<Error> {
         let passing = self.listener_failure.take_if(|error| error.kind() != ErrorKind::DeviceRemoved);
-        passing.or_else(|| self.listener_failure.as_ref().map(Error::duplicate))
+        passing.or_else(|| self.listener_failure.clone())
     }
 
     fn fail_listeners(&mut self, error: Error) {
@@ -250,7 +250,7 @@ impl Waiter {
                     state.turn();
                     check(state)
                 })
-                .or_else(|| state.failure.as_ref().map(|failure| Err(failure.duplicate())));
+                .or_else(|| state.failure.as_ref().map(|failure| Err(failure.clone())));
             if found.is_none() {
                 state.latest_ticket += 1;
                 self.ticket = Some(state.latest_ticket);

@@ -132,7 +132,7 @@ impl Allocation {
 
     fn register_on(&self, device: &Device) -> Result<Region> {
         let (context, len) = (device.uverbs(), self.len as u64);
-        let flags = access::LOCAL_WRITE | (self.rights & Access::all()).bits() | self.modes;
+        let flags = access::LOCAL_WRITE | self.rights.bits() | self.modes;
         if let Some((fd, offset)) = &self.dma_buf {
             let range = DmaBufRange { fd: fd.as_fd(), offset: *offset, len, iova: self.address };
             return Ok(context.register_dma_buf(&device.domain, &range, flags)?);

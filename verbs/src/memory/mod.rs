@@ -27,15 +27,14 @@ pub use window::Window;
 pub(crate) use window::WindowHold;
 pub(crate) use window_keys::WindowKeys;
 
-bitflags::bitflags! {
+crate::flags! {
     /// What a peer may do. It needs the right on both the memory and the queue pair.
-    #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-    pub struct Access: u32 {
+    Access {
         /// It may write.
-        const WRITE = access::REMOTE_WRITE;
+        WRITE = access::REMOTE_WRITE,
         /// It may read.
-        const READ = access::REMOTE_READ;
+        READ = access::REMOTE_READ,
         /// It may compare-and-swap and fetch-and-add.
-        const ATOMIC = access::REMOTE_ATOMIC;
+        ATOMIC = access::REMOTE_ATOMIC,
     }
 }

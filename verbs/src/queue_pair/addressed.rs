@@ -162,8 +162,8 @@ macro_rules! addressed_methods {
             }
 
             /// As [`QueuePair::max_inline`].
-            pub fn max_inline(&self) -> usize {
-                self.qp.max_inline()
+            pub fn inline_bytes(&self) -> usize {
+                self.qp.inline_bytes()
             }
 
             /// As [`QueuePair::query`].

@@ -175,7 +175,7 @@ impl QueuePair {
     }
 
     /// The most bytes that can travel inline, which is at least what was asked for.
-    pub fn max_inline(&self) -> usize {
+    pub fn inline_bytes(&self) -> usize {
         self.send_limits.inline as usize
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bareverbs_uverbs::abi::verbs::{QpCapacities, qp_create_flag};
 
-use crate::mlx5::{self, uar::DoorbellMode};
+use crate::mlx5::{self, DoorbellMode};
 use crate::options::options;
 use crate::work::SendLimits;
 use crate::{Access, CqHandle, Mtu, SrqHandle, Transport};

@@ -39,12 +39,7 @@ impl QueuePair {
         };
         let range = buffer.span().remote(key);
         let hold = window.begin_bind(AnyBuffer::new(buffer), self.number());
-        let change = KeyChange::Bind {
-            key,
-            variant: window.rkey() as u8,
-            memory,
-            rights: (rights & Access::all()).bits(),
-        };
+        let change = KeyChange::Bind { key, variant: window.rkey() as u8, memory, rights: rights.bits() };
         // SAFETY: the request has been admitted, and the window keeps the buffer until it is invalid.
         unsafe { self.change_key(id.unwrap_or(0), &change, flags, hold) };
         Ok(RemoteBuffer::new(range.address(), range.len(), window.rkey())
@@ -78,7 +73,7 @@ impl QueuePair {
     unsafe fn change_key(&mut self, id: u64, change: &KeyChange, flags: u8, hold: WindowHold) {
         let operation = match change {
             KeyChange::Bind { .. } => Operation::Bind,
-            KeyChange::Invalidate { .. } => Operation::Invalidate,
+            _ => Operation::Invalidate,
         };
         // SAFETY: there is room.
         let record = |counter| unsafe { self.sends.push(counter, Record::for_window(id, hold, operation)) };

@@ -99,7 +99,7 @@ impl Engine {
         let (start, mut events) = (Instant::now(), Vec::new());
         let idle_room = self.options.queue_pair.send_depth;
         for id in self.connections().collect::<Vec<_>>() {
-            while self.room(id).is_some_and(|room| room < idle_room)
+            while self.send_room(id).is_some_and(|room| room < idle_room)
                 && let Some(left) = grace.checked_sub(start.elapsed())
             {
                 match self.wait(left) {

@@ -36,12 +36,12 @@ impl Engine {
     /// Creates an engine with no connections.
     pub fn new(device: &Device, options: &EngineOptions) -> Result<Self> {
         let mut options = options.clone();
-        if options.connections == 0 {
+        if options.max_connections == 0 {
             return Err(Error::invalid("an engine needs room for at least one connection"));
         }
         let qp = &mut options.queue_pair;
         let own_receives = if options.shared_receives.is_some() { 0 } else { qp.receive_depth };
-        let tasks = u64::from(options.connections)
+        let tasks = u64::from(options.max_connections)
             .saturating_mul(u64::from(qp.send_depth) + u64::from(own_receives))
             .saturating_add(options.shared_receives.unwrap_or(0).into());
         Error::check_limit("the number of tasks on all connections", tasks, device.limits().completions)
@@ -56,7 +56,7 @@ impl Engine {
         qp.receive_cq = None;
 
         let engine = Self {
-            roster: Roster::new(options.connections),
+            roster: Roster::new(options.max_connections),
             shared_receives,
             cq,
             ready: VecDeque::new(),
@@ -93,7 +93,7 @@ impl Engine {
 
     /// Submits a receive for the next message on one connection, which need not be up yet.
     #[inline(always)]
-    pub fn receive<P: Sink>(
+    pub fn post_receive<P: Sink>(
         &mut self,
         connection: ConnectionId,
         id: u64,
@@ -109,7 +109,7 @@ impl Engine {
     /// Submits a receive for the next message on any connection of an engine with
     /// [shared receives](EngineOptions::shared_receives).
     #[inline(always)]
-    pub fn receive_shared<P: Sink>(&mut self, id: u64, into: P) -> Result<(), PostError<P>> {
+    pub fn post_shared_receive<P: Sink>(&mut self, id: u64, into: P) -> Result<(), PostError<P>> {
         match &mut self.shared_receives {
             Some(queue) => queue.post_receive(id, into),
             None => Err(PostError::new(Refusal::NoSharedReceives, into)),
@@ -118,7 +118,7 @@ impl Engine {
 
     /// How many more tasks [`submit`](Self::submit) takes now, unless the connection is closed or is a DC
     /// target.
-    pub fn room(&self, connection: ConnectionId) -> Option<u32> {
+    pub fn send_room(&self, connection: ConnectionId) -> Option<u32> {
         match self.roster.get(connection)? {
             Connection::Reliable(qp, _) => Some(qp.send_room()),
             Connection::Initiator(dc) => Some(dc.0.send_room()),

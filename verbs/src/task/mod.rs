@@ -13,7 +13,7 @@
 //! let mut engine = Engine::new(&device, &EngineOptions::new().shared_receives(16))?;
 //! let listener = engine.listen("127.0.0.1:0")?;
 //! let client = engine.connect(listener.local_addr(), &[])?;
-//! engine.receive_shared(0, device.alloc(64)?)?;
+//! engine.post_shared_receive(0, device.alloc(64)?)?;
 //! loop {
 //!     match engine.wait(Duration::from_secs(30))? {
 //!         Event::Request(incoming) => drop(engine.accept(incoming, &[])?),
@@ -48,32 +48,20 @@ options! {
     /// What an [`Engine`] is created with.
     EngineOptions {
         /// How many connections it can have at once. Its completion queue has room for all their tasks.
-        connections: u32 = 16,
+        max_connections: u32 = 16,
         /// What each connection's queue pair is created with. The engine sets the tag and the queues.
         queue_pair: QpOptions = QpOptions::new(),
         /// How connections by address are made.
         by_address: CmOptions = CmOptions::new(),
         /// How connections by descriptor are made.
         by_descriptor: ConnectOptions = ConnectOptions::new(),
-        /// How [`Engine::wait`] passes the time.
-        waiting: Waiting = Waiting::SpinThenSleep(Duration::from_micros(20)),
+        /// How long [`Engine::wait`] polls before it sleeps. `Duration::MAX` never sleeps.
+        spin_before_sleep: Duration = Duration::from_micros(20),
     }
     optional {
         /// The depth of one receive queue that all connections share, in place of one for each.
         shared_receives: u32,
     }
-}
-
-/// How an engine waits for its next event.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Waiting {
-    /// It polls throughout.
-    Spin,
-    /// It sleeps on its descriptor at once.
-    Sleep,
-    /// It polls for this long, and then sleeps.
-    SpinThenSleep(Duration),
 }
 
 /// What an engine reports.

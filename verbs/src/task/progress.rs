@@ -7,7 +7,7 @@ use bareverbs_uverbs::wait_readable;
 
 use super::connect::LISTENER;
 use super::roster::Connection;
-use super::{ConnectionId, Engine, Event, Waiting};
+use super::{ConnectionId, Engine, Event};
 use crate::cm::{self, Channel};
 use crate::{ErrorKind, Result};
 
@@ -59,17 +59,13 @@ impl Engine {
         self.poll_everything()
     }
 
-    /// Takes the next event, [waiting](Waiting) at most `timeout` for it. A timeout releases no buffer.
+    /// Takes the next event, waiting at most `timeout` for it. A timeout releases no buffer.
     pub fn wait(&mut self, timeout: Duration) -> Result<Event> {
         if let Some(event) = self.poll()? {
             return Ok(event);
         }
         let start = Instant::now();
-        let spin = match self.options.waiting {
-            Waiting::Spin => Duration::MAX,
-            Waiting::Sleep => Duration::ZERO,
-            Waiting::SpinThenSleep(spin) => spin,
-        };
+        let spin = self.options.spin_before_sleep;
         loop {
             let waited = start.elapsed();
             if waited >= spin {

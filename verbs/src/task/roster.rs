@@ -14,7 +14,7 @@ pub struct ConnectionId {
 }
 
 impl ConnectionId {
-    /// A number below the engine's [limit](super::EngineOptions::connections), for tables of your own. A
+    /// A number below the engine's [limit](super::EngineOptions::max_connections), for tables of your own. A
     /// connection that is made after this one's [`Closed`](super::Event::Closed) may have it again.
     #[inline]
     pub fn index(self) -> usize {
@@ -84,7 +84,7 @@ impl Roster {
         let Some(&index) = self.vacant.last() else {
             let message = format!("the engine has its limit of {} connections", self.limit);
             return Err(
-                Error::new(ErrorKind::Exhausted, message).advice("raise `EngineOptions::connections`")
+                Error::new(ErrorKind::Exhausted, message).advice("raise `EngineOptions::max_connections`")
             );
         };
         let slot = &mut self.slots[index as usize];

@@ -3,7 +3,7 @@ use std::net::SocketAddr;
 use bareverbs::cm::{CmOptions, Connection, Listener};
 use bareverbs::task::Engine;
 use bareverbs::{ErrorKind, Mtu, QpOptions, Request};
-use bareverbs_softnic::Settings;
+use bareverbs_softnic::SoftOptions;
 
 use crate::support::*;
 
@@ -67,7 +67,7 @@ fn blocking_calls_time_out() {
 
 #[test]
 fn ports_with_different_mtus_settle_on_the_smaller() {
-    let (small, _) = faulty(Settings::new().mtu(Mtu::Bytes1024));
+    let (small, _) = faulty(SoftOptions::new().mtu(Mtu::Bytes1024));
     let listener = Listener::bind_with(&small, "127.0.0.1:0", &CmOptions::new().timeout(PATIENCE)).unwrap();
     let address = listener.local_addr();
     let client = std::thread::spawn(move || {

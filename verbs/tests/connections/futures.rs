@@ -1,7 +1,7 @@
 use bareverbs::future::{Connection, Reactor, block_on};
 use bareverbs::task::Engine;
 use bareverbs::{Access, Device, ErrorKind, Request, Result, Status};
-use bareverbs_softnic::Settings;
+use bareverbs_softnic::SoftOptions;
 
 use crate::support::*;
 
@@ -60,7 +60,7 @@ fn more_senders_than_the_queue_holds_wait_for_room() {
 
 #[test]
 fn a_dropped_future_frees_its_buffer_only_when_the_device_has_finished() {
-    let (device, soft) = faulty(Settings::new());
+    let (device, soft) = faulty(SoftOptions::new());
     let (reactor, pool) = (reactor(&device), device.pool(1, 64).unwrap());
     let memory = device.expose_vec(&mut vec![7; 64], Access::READ).unwrap();
     let (client, _server) = finish(pair(&reactor, &reactor));
@@ -108,7 +108,7 @@ fn a_rejection_and_a_shared_receive_reach_their_futures() {
 
     let ((a, of_a), (b, of_b)) = (reactor.export().unwrap(), reactor.export().unwrap());
     a.connect_exported(&of_b).and(b.connect_exported(&of_a)).unwrap();
-    reactor.post_receive(0, ()).unwrap();
+    reactor.post_shared_receive(0, ()).unwrap();
     finish(a.run(Request::send(()))).check().unwrap();
     assert_eq!(finish(reactor.received()).0, b.id());
 }

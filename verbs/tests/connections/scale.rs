@@ -31,7 +31,8 @@ fn one_thread_serves_a_thousand_connections() {
     // Each end of a connection by address holds one socket on `soft0`.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
-    let options = options().connections(COUNT).queue_pair(QpOptions::new().send_depth(1).receive_depth(1));
+    let options =
+        options().max_connections(COUNT).queue_pair(QpOptions::new().send_depth(1).receive_depth(1));
     let mut server = Engine::new(&soft0(), &options.clone().shared_receives(32)).unwrap();
     let listener = server.listen("127.0.0.1:0").unwrap();
     let address = listener.local_addr();
@@ -45,7 +46,7 @@ fn one_thread_serves_a_thousand_connections() {
             assert!(matches!(engine.wait(PATIENCE).unwrap(), Event::Connected(_)));
         }
         for (number, &id) in (0..).zip(&ids) {
-            engine.receive(id, number.into(), ()).unwrap();
+            engine.post_receive(id, number.into(), ()).unwrap();
             engine.submit(id, Request::send_with_immediate((), number)).unwrap();
         }
         for _ in 0..2 * COUNT {
@@ -55,7 +56,7 @@ fn one_thread_serves_a_thousand_connections() {
         }
     });
 
-    (0..32).for_each(|id| server.receive_shared(id, ()).unwrap());
+    (0..32).for_each(|id| server.post_shared_receive(id, ()).unwrap());
     let (mut numbers, mut answered, mut closed) = (HashMap::new(), 0, 0);
     while closed < COUNT {
         match server.wait(PATIENCE).unwrap() {
@@ -68,7 +69,7 @@ fn one_thread_serves_a_thousand_connections() {
                     (task.immediate(), server.connections().count()),
                     (Some(numbers[&from]), COUNT as usize)
                 );
-                server.receive_shared(task.id(), ()).unwrap();
+                server.post_shared_receive(task.id(), ()).unwrap();
                 server.submit(from, Request::send_with_immediate((), numbers[&from])).unwrap();
                 answered += 1;
             }
@@ -98,7 +99,7 @@ fn ten_thousand_cycles_leave_resources_flat() {
     let mut cycles = |count| {
         for cycle in 0..count {
             let (client, server) = connect(&mut engine, listener.local_addr());
-            engine.receive(server, 0, ()).unwrap();
+            engine.post_receive(server, 0, ()).unwrap();
             engine.submit(client, Request::send(b"")).unwrap();
             for _ in 0..2 {
                 assert!(matches!(engine.wait(PATIENCE).unwrap(), Event::Completed(_, task) if task.is_ok()));

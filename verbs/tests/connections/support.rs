@@ -3,11 +3,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
+use bareverbs::Driver;
 use bareverbs::cm::CmOptions;
 use bareverbs::task::{ConnectionId, Engine, EngineOptions, Event};
-use bareverbs::uverbs::discovery::Driver;
 use bareverbs::{Device, QpOptions};
-use bareverbs_softnic::{Settings, SoftDevice};
+use bareverbs_softnic::{SoftDevice, SoftOptions};
 
 pub const PATIENCE: Duration = Duration::from_secs(120);
 /// For waits that must time out.
@@ -18,8 +18,8 @@ pub fn soft0() -> Device {
 }
 
 /// A device whose faults the test controls.
-pub fn faulty(settings: Settings) -> (Device, Arc<SoftDevice>) {
-    let soft = SoftDevice::open(settings).unwrap();
+pub fn faulty(settings: SoftOptions) -> (Device, Arc<SoftDevice>) {
+    let soft = SoftDevice::open(&settings).unwrap();
     (Device::from_file("soft0", Driver::MLX5, soft.clone()).unwrap(), soft)
 }
 

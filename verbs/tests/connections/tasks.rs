@@ -1,17 +1,18 @@
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use bareverbs::task::{ConnectionId, Engine, Event, Waiting};
+use bareverbs::task::{ConnectionId, Engine, Event};
 use bareverbs::uverbs::wait_readable;
 use bareverbs::{Access, ErrorKind, Refusal, Request, Status};
-use bareverbs_softnic::Settings;
+use bareverbs_softnic::SoftOptions;
 
 use crate::support::*;
 
 #[test]
 fn each_way_of_waiting_times_out_and_wakes() {
-    for waiting in [Waiting::Spin, Waiting::Sleep, Waiting::SpinThenSleep(MOMENT / 2)] {
-        let mut engine = Engine::new(&soft0(), &options().waiting(waiting).shared_receives(1)).unwrap();
+    for spin in [std::time::Duration::MAX, std::time::Duration::ZERO, MOMENT / 2] {
+        let mut engine =
+            Engine::new(&soft0(), &options().spin_before_sleep(spin).shared_receives(1)).unwrap();
         let listener = engine.listen("127.0.0.1:0").unwrap();
         assert_eq!(engine.wait(MOMENT).unwrap_err().kind(), ErrorKind::TimedOut);
         let address = listener.local_addr();
@@ -21,7 +22,7 @@ fn each_way_of_waiting_times_out_and_wakes() {
             connection.post(Request::send_with_immediate((), 9)).unwrap();
             cq.wait(PATIENCE).unwrap().check().unwrap();
         });
-        engine.receive_shared(0, ()).unwrap();
+        engine.post_shared_receive(0, ()).unwrap();
         let mut heard = None;
         loop {
             match engine.wait(PATIENCE).unwrap() {
@@ -40,7 +41,7 @@ fn a_foreign_loop_sleeps_until_there_is_an_event() {
     let mut engine = Engine::new(&soft0(), &options()).unwrap();
     let listener = engine.listen("127.0.0.1:0").unwrap();
     let (client, server) = connect(&mut engine, listener.local_addr());
-    engine.receive(server, 0, ()).unwrap();
+    engine.post_receive(server, 0, ()).unwrap();
     engine.arm().unwrap();
     assert!(engine.poll().unwrap().is_none() && !wait_readable(engine.as_fd(), MOMENT).unwrap());
     engine.submit(client, Request::send(())).unwrap();
@@ -49,7 +50,7 @@ fn a_foreign_loop_sleeps_until_there_is_an_event() {
 
 #[test]
 fn a_client_beyond_the_limit_is_rejected() {
-    let mut engine = Engine::new(&soft0(), &options().connections(2)).unwrap();
+    let mut engine = Engine::new(&soft0(), &options().max_connections(2)).unwrap();
     let listener = engine.listen("127.0.0.1:0").unwrap();
     let address = listener.local_addr();
     connect(&mut engine, address);
@@ -57,16 +58,16 @@ fn a_client_beyond_the_limit_is_rejected() {
     let Event::Request(incoming) = engine.wait(PATIENCE).unwrap() else { panic!("no request") };
     assert_eq!(engine.accept(incoming, &[]).unwrap_err().kind(), ErrorKind::Exhausted);
     assert_eq!((third.join().unwrap(), engine.connections().count()), (ErrorKind::Rejected, 2));
-    assert!(Engine::new(&soft0(), &options().connections(0)).is_err());
-    assert!(Engine::new(&soft0(), &options().connections(u32::MAX)).is_err());
+    assert!(Engine::new(&soft0(), &options().max_connections(0)).is_err());
+    assert!(Engine::new(&soft0(), &options().max_connections(u32::MAX)).is_err());
 }
 
 #[test]
 fn a_disconnect_ends_that_connection_alone_and_its_id_stays_dead() {
-    let mut engine = Engine::new(&soft0(), &options().connections(6)).unwrap();
+    let mut engine = Engine::new(&soft0(), &options().max_connections(6)).unwrap();
     let listener = engine.listen("127.0.0.1:0").unwrap();
     let [first, middle, last] = [(); 3].map(|()| connect(&mut engine, listener.local_addr()));
-    engine.receive(middle.1, 5, ()).unwrap();
+    engine.post_receive(middle.1, 5, ()).unwrap();
     engine.disconnect(middle.0);
     engine.disconnect(middle.0);
     assert!(matches!(engine.wait(PATIENCE).unwrap(), Event::Closed(id, None) if id == middle.0));
@@ -79,14 +80,14 @@ fn a_disconnect_ends_that_connection_alone_and_its_id_stays_dead() {
     let heir = connect(&mut engine, listener.local_addr());
     assert_eq!(heir.0.index(), middle.1.index());
     assert_eq!(engine.submit(middle.1, Request::send(())).unwrap_err().refusal(), Refusal::Closed);
-    assert_eq!(engine.receive_shared(0, ()).unwrap_err().refusal(), Refusal::NoSharedReceives);
+    assert_eq!(engine.post_shared_receive(0, ()).unwrap_err().refusal(), Refusal::NoSharedReceives);
 }
 
 #[test]
 fn a_failed_connect_gives_its_receives_back() {
     let mut engine = Engine::new(&soft0(), &options()).unwrap();
     let client = engine.connect("127.0.0.1:1", &[]).unwrap();
-    engine.receive(client, 0, engine.device().alloc(8).unwrap()).unwrap();
+    engine.post_receive(client, 0, engine.device().alloc(8).unwrap()).unwrap();
     let Event::Completed(_, mut task) = engine.wait(PATIENCE).unwrap() else { panic!("no task") };
     assert!(task.take_buffer().is_some());
     assert!(
@@ -101,7 +102,7 @@ fn shutdown_completes_what_can_and_flushes_the_rest() {
         (true, Duration::ZERO, Status::Flushed),
         (true, MOMENT, Status::Flushed),
     ] {
-        let (device, soft) = faulty(Settings::new());
+        let (device, soft) = faulty(SoftOptions::new());
         let (memory, pool) = (device.expose(8, Access::WRITE).unwrap(), device.pool(6, 8).unwrap());
         let mut engine = Engine::new(&device, &options()).unwrap();
         let listener = engine.listen("127.0.0.1:0").unwrap();
@@ -110,7 +111,7 @@ fn shutdown_completes_what_can_and_flushes_the_rest() {
         (0..4).for_each(|id| {
             engine.submit(client, Request::write(pool.take().unwrap(), memory.remote()).id(id)).unwrap()
         });
-        (4..6).for_each(|id| engine.receive(server, id, pool.take().unwrap()).unwrap());
+        (4..6).for_each(|id| engine.post_receive(server, id, pool.take().unwrap()).unwrap());
         assert!(engine.submit(client, Request::send(())).unwrap_err().is_full());
 
         let tasks = engine.shutdown(grace);
@@ -129,7 +130,7 @@ fn shutdown_completes_what_can_and_flushes_the_rest() {
 
 #[test]
 fn a_local_add_to_an_exported_event_goes_through_the_device() {
-    let (device, soft) = faulty(Settings::new());
+    let (device, soft) = faulty(SoftOptions::new());
     let event = device.sync_event().unwrap();
     soft.set_stalled(true);
     assert_eq!(event.add(2).unwrap(), 0, "before the export the CPU adds");

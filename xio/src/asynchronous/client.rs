@@ -48,18 +48,19 @@ struct Shared {
 impl Client {
     /// Connects with the default options.
     pub async fn connect(device: &Device, uri: &str) -> Result<Self> {
-        Self::connect_with(device, uri, ContextOptions::new().max_connections(1), SessionOptions::new()).await
+        Self::connect_with(device, uri, &ContextOptions::new().max_connections(1), &SessionOptions::new())
+            .await
     }
 
     /// Opens a session at `uri`, and waits until it is up.
     pub async fn connect_with(
         device: &Device,
         uri: &str,
-        context: ContextOptions,
-        session: SessionOptions,
+        context: &ContextOptions,
+        session: &SessionOptions,
     ) -> Result<Self> {
-        let uri = uri.to_owned();
-        start(device, context, move |context, started| drive(context, &uri, session, started)).await
+        let (uri, session) = (uri.to_owned(), session.clone());
+        start(device, context.clone(), move |context, started| drive(context, &uri, session, started)).await
     }
 
     /// Sends a request, waiting for room if need be, and returns the response.
@@ -159,7 +160,7 @@ fn drive(
     options: SessionOptions,
     started: &mut Started<Client>,
 ) -> Result<()> {
-    let connection = context.connect_with(uri, options)?;
+    let connection = context.connect_with(uri, &options)?;
     let session = context.info(connection).ok_or(ErrorKind::Closed)?.session;
     let ((submissions, receiver), (end, ended)) = (mpsc::channel(HANDOVER_DEPTH), watch::channel(None));
     let signals = Arc::<Signals>::default();
@@ -172,7 +173,7 @@ fn drive(
     };
     let mut client =
         Some(Client(Arc::new(Shared { submissions, signals, ended, handle: context.handle(), session })));
-    let outcome = context.run(None, |context, event| {
+    let outcome = context.run(Duration::MAX, |context, event| {
         match event {
             Event::Connected(_) => client.take().into_iter().for_each(|client| started.report(Ok(client))),
             Event::Woken | Event::Writable(_) => context.batch(|context| driver.take_work(context)),

@@ -42,7 +42,7 @@ async fn start<T: Send + 'static>(
     std::thread::Builder::new().name("xio".to_owned()).spawn(move || {
         let mut started = Started(Some(sender));
         if let Err(error) =
-            Context::with_options(&device, options).and_then(|context| drive(context, &mut started))
+            Context::with_options(&device, &options).and_then(|context| drive(context, &mut started))
         {
             started.report(Err(error));
         }

@@ -2,6 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::mpsc as blocking;
+use std::time::Duration;
 
 use bareverbs::Device;
 use slotmap::{DefaultKey, SlotMap};
@@ -41,18 +42,18 @@ pub struct Call {
 impl Service {
     /// Listens with the default options.
     pub async fn bind(device: &Device, uri: &str) -> Result<Self> {
-        Self::bind_with(device, uri, ContextOptions::new(), SessionOptions::new()).await
+        Self::bind_with(device, uri, &ContextOptions::new(), &SessionOptions::new()).await
     }
 
     /// Listens at `uri`.
     pub async fn bind_with(
         device: &Device,
         uri: &str,
-        context: ContextOptions,
-        session: SessionOptions,
+        context: &ContextOptions,
+        session: &SessionOptions,
     ) -> Result<Self> {
-        let uri = uri.to_owned();
-        start(device, context, move |context, started| drive(context, &uri, session, started)).await
+        let (uri, session) = (uri.to_owned(), session.clone());
+        start(device, context.clone(), move |context, started| drive(context, &uri, session, started)).await
     }
 
     /// Where it listens.
@@ -124,7 +125,7 @@ fn drive(
     started: &mut Started<Service>,
 ) -> Result<()> {
     let close_timeout = options.close_timeout;
-    let listener = context.bind_with(uri, &Server::new(options))?;
+    let listener = context.bind_with(uri, &Server::new(&options))?;
     let ((stream, calls), (endings, ended)) = (mpsc::unbounded_channel(), blocking::channel());
     started.report(Ok(Service { calls, listener, handle: context.handle() }));
 
@@ -156,6 +157,6 @@ fn drive(
             stream.send(Call { message, connection, is_request, ticket, response: None, endings, handle });
         Ok(())
     };
-    context.run(None, &mut handle)?;
-    context.shut_down(close_timeout, handle)
+    context.run(Duration::MAX, &mut handle)?;
+    context.shutdown(close_timeout, handle)
 }

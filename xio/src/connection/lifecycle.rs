@@ -242,7 +242,7 @@ impl Connection {
                 SendError { error: cause.clone(), message: outgoing.message },
             );
         }
-        core.events.push_back(Event::Closed { connection, user_data: self.user_data, error });
+        core.events.push_back(Event::Closed { connection, tag: self.tag, error });
         if self.membership.leave() {
             core.events.push_back(Event::SessionEnded(self.membership.session.clone()));
         }

@@ -68,8 +68,8 @@ pub struct ConnectionInfo {
     pub held_bytes: u64,
     /// Responses and receipts that this side owes, or that the peer has not acknowledged.
     pub replies_owed: u64,
-    /// The [number of yours](crate::Context::set_user_data).
-    pub user_data: u64,
+    /// The [number of yours](crate::Context::set_tag).
+    pub tag: u64,
 }
 
 enum State {
@@ -113,7 +113,7 @@ pub(crate) struct Connection {
     pub(crate) link: Option<LinkKey>,
     pub(crate) local_addr: Option<SocketAddr>,
     pub(crate) peer_addr: SocketAddr,
-    pub(crate) user_data: u64,
+    pub(crate) tag: u64,
     /// Set once it has been up.
     pub(crate) token: Option<Token>,
     /// Counts a client's attempts, so that a late hello cannot displace a newer link.
@@ -152,7 +152,7 @@ impl Connection {
             link: None,
             local_addr: None,
             peer_addr,
-            user_data: 0,
+            tag: 0,
             token: None,
             epoch: 0,
             state: State::Opening { redirects: 0 },
@@ -204,7 +204,7 @@ impl Connection {
             held_messages: held[0].messages + held[1].messages,
             held_bytes: held[0].bytes + held[1].bytes,
             replies_owed: self.replies_owed,
-            user_data: self.user_data,
+            tag: self.tag,
         }
     }
 }

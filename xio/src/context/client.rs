@@ -12,16 +12,16 @@ use crate::{ConnectionId, Context, Error, ErrorKind, Result, Session, SessionOpt
 impl Context {
     /// Opens a session at `rdma://host:port/resource`, with the default options.
     pub fn connect(&mut self, uri: &str) -> Result<ConnectionId> {
-        self.connect_with(uri, SessionOptions::new())
+        self.connect_with(uri, &SessionOptions::new())
     }
 
     /// Begins to open a session, and returns its first connection, which queues what is sent until it is up.
     /// [`Event::Connected`](crate::Event::Connected) or [`Event::Closed`](crate::Event::Closed) follows.
     ///
     /// It blocks only to look up a host's name.
-    pub fn connect_with(&mut self, uri: &str, options: SessionOptions) -> Result<ConnectionId> {
+    pub fn connect_with(&mut self, uri: &str, options: &SessionOptions) -> Result<ConnectionId> {
         options.check()?;
-        self.add_client(&Session::new(Uri::resolve(uri)?, options, None), None)
+        self.add_client(&Session::new(Uri::resolve(uri)?, options.clone(), None), None)
     }
 
     /// Adds a connection in this context to a client's session, which has been accepted and has not ended.

@@ -188,7 +188,7 @@ impl Context {
                     link.manager.as_ref().map(|manager| manager.peer_addr().to_string()).unwrap_or_default();
                 self.core
                     .events
-                    .push_back(Event::ListenerError(cause.context(format_args!("client {client}"))));
+                    .push_back(Event::ListenerFailed(cause.context(format_args!("client {client}"))));
                 self.dismiss(key, (!cause.is_transient()).then_some(&cause));
             }
             Phase::Opening(id) | Phase::Carrying(id) if !cause.is_transient() => {

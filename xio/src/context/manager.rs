@@ -25,7 +25,7 @@ pub(super) struct Manager {
 
 fn cm_options(options: &SessionOptions, core: &Core) -> CmOptions {
     let traffic_class = options.traffic_class.unwrap_or(core.options.traffic_class);
-    CmOptions::new().timeout(options.connect_timeout).type_of_service(traffic_class)
+    CmOptions::new().timeout(options.connect_timeout).traffic_class(traffic_class)
 }
 
 impl Manager {
@@ -80,7 +80,7 @@ impl Context {
             if tag & LISTENER == 0 {
                 self.hear_of_link(key.into(), kind);
             } else if let Err(error) = self.hear_listener(key.into(), kind) {
-                self.core.events.push_back(Event::ListenerError(error));
+                self.core.events.push_back(Event::ListenerFailed(error));
             }
         }
         Ok(())

@@ -117,12 +117,13 @@ pub struct Context {
 impl Context {
     /// Creates a context with the default options.
     pub fn new(device: &Device) -> Result<Self> {
-        Self::with_options(device, ContextOptions::new())
+        Self::with_options(device, &ContextOptions::new())
     }
 
     /// Creates a context.
-    pub fn with_options(device: &Device, options: ContextOptions) -> Result<Self> {
+    pub fn with_options(device: &Device, options: &ContextOptions) -> Result<Self> {
         options.check()?;
+        let options = options.clone();
         let links = options.max_connections + SPARE_LINKS;
         let cq = device.completion_queue(links * (SEND_DEPTH + u32::from(options.receive_depth)));
         let cq = cq.map_err(|error| {
@@ -174,9 +175,9 @@ impl Context {
         &self.core.pool
     }
 
-    /// The [number of yours](ContextOptions::user_data).
-    pub fn user_data(&self) -> u64 {
-        self.core.options.user_data
+    /// The [number of yours](ContextOptions::tag).
+    pub fn tag(&self) -> u64 {
+        self.core.options.tag
     }
 
     /// Its counters. A [handle](Self::handle) reads them from other threads.
@@ -200,8 +201,8 @@ impl Context {
     }
 
     /// Gives a connection a number of yours, which its [`Event::Closed`] carries too.
-    pub fn set_user_data(&mut self, connection: ConnectionId, user_data: u64) -> Result<()> {
-        self.connections.get_mut(connection.0).ok_or(ErrorKind::Closed)?.user_data = user_data;
+    pub fn set_tag(&mut self, connection: ConnectionId, tag: u64) -> Result<()> {
+        self.connections.get_mut(connection.0).ok_or(ErrorKind::Closed)?.tag = tag;
         Ok(())
     }
 
@@ -219,7 +220,7 @@ impl Context {
 
     /// Closes every listener and connection, and runs until the connections have ended, for about `timeout` at
     /// most. Events go to `handler`, and a stop is ignored.
-    pub fn shut_down(
+    pub fn shutdown(
         mut self,
         timeout: Duration,
         mut handler: impl FnMut(&mut Self, Event) -> Result<()>,
@@ -229,7 +230,7 @@ impl Context {
             for connection in self.connections().collect::<Vec<_>>() {
                 self.close(connection, timeout);
             }
-            self.run_once(None, &mut handler)?;
+            self.run_once(Duration::MAX, &mut handler)?;
         }
         self.run_once(Duration::ZERO, handler).map(drop)
     }

@@ -23,24 +23,23 @@ const COMPLETIONS: u64 = 1;
 const MANAGER: u64 = 2;
 const ALARM: u64 = 3;
 
-bitflags::bitflags! {
+bareverbs::flags! {
     /// What a descriptor is [watched](Context::watch) for, and what it is ready for.
-    #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-    pub struct Interest: u32 {
+    Interest {
         /// It can be read.
-        const READABLE = EpollFlags::EPOLLIN.bits() as u32;
+        READABLE = EpollFlags::EPOLLIN.bits() as u32,
         /// It can be written.
-        const WRITABLE = EpollFlags::EPOLLOUT.bits() as u32;
+        WRITABLE = EpollFlags::EPOLLOUT.bits() as u32,
         /// The peer has shut its writing half.
-        const READ_CLOSED = EpollFlags::EPOLLRDHUP.bits() as u32;
+        READ_CLOSED = EpollFlags::EPOLLRDHUP.bits() as u32,
         /// It has been hung up on. That is reported even unasked.
-        const HANG_UP = EpollFlags::EPOLLHUP.bits() as u32;
+        HANG_UP = EpollFlags::EPOLLHUP.bits() as u32,
         /// It has an error. That is reported even unasked.
-        const ERROR = EpollFlags::EPOLLERR.bits() as u32;
+        ERROR = EpollFlags::EPOLLERR.bits() as u32,
         /// Report changes, in place of the state.
-        const EDGE = EpollFlags::EPOLLET.bits() as u32;
+        EDGE = EpollFlags::EPOLLET.bits() as u32,
         /// Report once, and then not until it is [changed](Context::rewatch).
-        const ONE_SHOT = EpollFlags::EPOLLONESHOT.bits() as u32;
+        ONE_SHOT = EpollFlags::EPOLLONESHOT.bits() as u32,
     }
 }
 

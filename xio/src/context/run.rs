@@ -14,21 +14,21 @@ const POLLS_PER_CLOCK_READING: u32 = 64;
 /// How often a loop that does not sleep asks the kernel about its descriptors.
 const GLANCE_INTERVAL: Duration = Duration::from_micros(500);
 
-pub(super) fn deadline_in(timeout: Option<Duration>) -> Option<Instant> {
-    timeout.map(|timeout| after(Instant::now(), timeout))
+pub(super) fn deadline_in(timeout: Duration) -> Option<Instant> {
+    (timeout != Duration::MAX).then(|| after(Instant::now(), timeout))
 }
 
 impl Context {
     /// Hands every event to `handler` until the loop is [stopped](Self::stop), `timeout` has passed, or the handler
-    /// fails. `None` is no timeout. Events that were not handled stay for the next call.
+    /// fails. `Duration::MAX` is no timeout. Events that were not handled stay for the next call.
     ///
     /// What the handler sends while more events are waiting goes out together, after the last of them.
     pub fn run(
         &mut self,
-        timeout: impl Into<Option<Duration>>,
+        timeout: Duration,
         mut handler: impl FnMut(&mut Self, Event) -> Result<()>,
     ) -> Result<()> {
-        let deadline = deadline_in(timeout.into());
+        let deadline = deadline_in(timeout);
         loop {
             self.advance(deadline, 0, true)?;
             self.dispatch(&mut handler)?;
@@ -41,10 +41,10 @@ impl Context {
     /// As [`run`](Self::run), but returns after the first events, with their number.
     pub fn run_once(
         &mut self,
-        timeout: impl Into<Option<Duration>>,
+        timeout: Duration,
         mut handler: impl FnMut(&mut Self, Event) -> Result<()>,
     ) -> Result<usize> {
-        self.advance(deadline_in(timeout.into()), 0, true)?;
+        self.advance(deadline_in(timeout), 0, true)?;
         let count = self.dispatch(&mut handler)?;
         self.core.handle.take_stop();
         Ok(count)
@@ -70,8 +70,8 @@ impl Context {
     }
 
     /// Runs until there is an event, and returns it. `None` means that `timeout` has passed, or a stop.
-    pub fn next_event(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Option<Event>> {
-        let deadline = deadline_in(timeout.into());
+    pub fn next_event(&mut self, timeout: Duration) -> Result<Option<Event>> {
+        let deadline = deadline_in(timeout);
         loop {
             let is_over = !self.advance(deadline, 0, true)?;
             if self.core.handle.take_stop() {
@@ -172,7 +172,7 @@ impl Context {
                 self.flush();
                 match self.take_completion() {
                     true => was_busy = true,
-                    false if is_late || self.core.options.busy_poll.is_zero() => break,
+                    false if is_late || self.core.options.spin_before_sleep.is_zero() => break,
                     false => {}
                 }
             }
@@ -183,7 +183,7 @@ impl Context {
                 return Ok(false);
             } else if was_busy {
                 self.last_activity = now;
-            } else if now.saturating_duration_since(self.last_activity) >= self.core.options.busy_poll
+            } else if now.saturating_duration_since(self.last_activity) >= self.core.options.spin_before_sleep
                 && self.prepare_to_sleep()?
                 && self.core.events.len() == known
             {

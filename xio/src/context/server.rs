@@ -58,7 +58,7 @@ impl SessionRequest {
         self.peer_addr
     }
 
-    /// The session that it would become, to give it [user data](Session::set_user_data) before any portal sees it.
+    /// The session that it would become, to give it a [tag](Session::set_tag) before any portal sees it.
     pub fn session(&self) -> &Session {
         &self.session
     }
@@ -203,7 +203,7 @@ impl Context {
     fn welcome_new(&mut self, key: LinkKey, session: &Session, terms: &Terms, data: &[u8]) -> Result<()> {
         if let Err(full) = self.has_room_for_connection() {
             self.release_link(key, &Error::new(ErrorKind::Refused, &full), true);
-            self.core.events.push_back(Event::ListenerError(full));
+            self.core.events.push_back(Event::ListenerFailed(full));
             return Ok(());
         }
         let token = Token::random()?;

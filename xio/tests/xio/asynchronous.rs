@@ -5,8 +5,8 @@ use tokio::time::timeout;
 use crate::support::*;
 
 async fn pair(options: SessionOptions) -> (Client, Service) {
-    let service = Service::bind_with(&soft0(), ANY_PORT, few(), options.clone()).await.unwrap();
-    (Client::connect_with(&soft0(), &service.listener().uri(), few(), options).await.unwrap(), service)
+    let service = Service::bind_with(&soft0(), ANY_PORT, &few(), &options.clone()).await.unwrap();
+    (Client::connect_with(&soft0(), &service.listener().uri(), &few(), &options).await.unwrap(), service)
 }
 
 #[tokio::test]
@@ -51,7 +51,7 @@ async fn a_dropped_future_withdraws_its_request_and_a_dropped_call_fails_its_own
 #[tokio::test]
 async fn failures_to_start_are_reported() {
     assert_eq!(Service::bind(&soft0(), "tcp://:0").await.unwrap_err().kind(), ErrorKind::InvalidInput);
-    let mut context = Context::with_options(&soft0(), few()).unwrap();
+    let mut context = Context::with_options(&soft0(), &few()).unwrap();
     let listener = context.bind(ANY_PORT).unwrap();
     context.unbind(&listener);
     assert_eq!(Client::connect(&soft0(), &listener.uri()).await.unwrap_err().kind(), ErrorKind::Refused);

@@ -7,7 +7,7 @@ fn keepalive() -> Option<Keepalive> {
 #[test]
 fn a_close_finishes_what_was_submitted_and_refuses_the_rest() {
     let mut pair = Pair::new();
-    pair.client.context.set_user_data(pair.to_server, 9).unwrap();
+    pair.client.context.set_tag(pair.to_server, 9).unwrap();
     pair.request(pattern(1, 100_000));
     pair.client.context.send(pair.to_server, "last").unwrap();
     pair.client.context.close(pair.to_server, PATIENCE);
@@ -19,7 +19,7 @@ fn a_close_finishes_what_was_submitted_and_refuses_the_rest() {
     assert_eq!(pair.server_info().state, ConnectionState::Closing);
     pair.server.context.respond(responder, message).unwrap();
     assert!(*pair.next_response().data() == pattern(1, 100_000));
-    matched!(pair.at_client(), Event::Closed { error: None, user_data: 9, .. });
+    matched!(pair.at_client(), Event::Closed { error: None, tag: 9, .. });
     matched!(pair.at_client(), Event::SessionEnded(_));
     matched!(pair.at_server(), Event::Closed { error: None, .. });
     matched!(pair.at_server(), Event::SessionEnded(_));
@@ -76,9 +76,9 @@ fn a_silent_server_is_given_up_after_every_probe_and_other_connections_carry_on(
     for in_mid_message in [false, true] {
         let mut pair = Pair::new();
         let mut silent = End::new(few());
-        let listener = silent.context.bind_with(ANY_PORT, &Server::new(patient())).unwrap();
+        let listener = silent.context.bind_with(ANY_PORT, &Server::new(&patient())).unwrap();
         let doomed =
-            pair.client.context.connect_with(&listener.uri(), patient().keepalive(keepalive())).unwrap();
+            pair.client.context.connect_with(&listener.uri(), &patient().keepalive(keepalive())).unwrap();
         matched!(pair.client.next(&mut [&mut silent]), Event::Connected(_));
         let to_client = matched!(silent.next(&mut []), Event::Connected(id) => id);
         if in_mid_message {

@@ -10,7 +10,7 @@ use nix::unistd::Pid;
 use crate::support::*;
 
 fn context(options: ContextOptions) -> Context {
-    Context::with_options(&soft0(), options).unwrap()
+    Context::with_options(&soft0(), &options).unwrap()
 }
 
 fn readiness(context: &mut Context) -> Option<Interest> {
@@ -20,15 +20,15 @@ fn readiness(context: &mut Context) -> Option<Interest> {
 
 #[test]
 fn a_run_lasts_until_its_timeout_and_sleeps_unless_it_is_told_to_poll() {
-    for (busy_poll, sleeps) in [(Duration::ZERO, true), (Duration::MAX, false)] {
-        let mut context = context(few().busy_poll(busy_poll).user_data(5));
+    for (spin_before_sleep, sleeps) in [(Duration::ZERO, true), (Duration::MAX, false)] {
+        let mut context = context(few().spin_before_sleep(spin_before_sleep).tag(5));
         until(|| {
             let start = Instant::now();
             context.run(Duration::from_millis(20), |_, event| panic!("{event:?}")).unwrap();
             assert!(start.elapsed() >= Duration::from_millis(20));
             (context.counters().sleeps > 0) == sleeps
         });
-        assert_eq!(context.user_data(), 5);
+        assert_eq!(context.tag(), 5);
     }
 }
 
@@ -43,12 +43,15 @@ fn another_thread_wakes_and_stops_it() {
         handle.stop();
     });
     context
-        .run(None, |_, event| matched!(event, Event::Woken => seen.send(()).map_err(|_| unreachable!())))
+        .run(
+            Duration::MAX,
+            |_, event| matched!(event, Event::Woken => seen.send(()).map_err(|_| unreachable!())),
+        )
         .unwrap();
     other.join().unwrap();
 
     context.stop();
-    context.run(None, |_, _| Ok(())).expect("a stop before the run is not lost");
+    context.run(Duration::MAX, |_, _| Ok(())).expect("a stop before the run is not lost");
 }
 
 #[test]
@@ -113,10 +116,10 @@ fn descriptors_report_by_level_by_edge_and_once() {
 #[test]
 fn a_foreign_loop_is_woken_by_connections_messages_and_timers() {
     let mut server = context(few());
-    let uri = server.bind_with(ANY_PORT, &Server::new(patient())).unwrap().uri();
+    let uri = server.bind_with(ANY_PORT, &Server::new(&patient())).unwrap().uri();
     let client = std::thread::spawn(move || {
         let mut client = context(few());
-        let id = client.connect_with(&uri, patient()).unwrap();
+        let id = client.connect_with(&uri, &patient()).unwrap();
         (0..20).all(|number| *client.call(id, &[number], PATIENCE).unwrap().data() == [number])
     });
     let (mut waiting, mut is_over) = (None, false);
@@ -157,7 +160,7 @@ fn a_thread_is_pinned_only_on_request_and_a_numa_pool_does_not_move_it() {
         drop(MemoryPool::new(context.device(), &[Slab::new().min(1)], &on_node));
         assert_eq!(cpus(), allowed);
         let last = *allowed.last().unwrap();
-        drop(Context::with_options(context.device(), few().cpu(last)).unwrap());
+        drop(Context::with_options(context.device(), &few().cpu(last)).unwrap());
         assert_eq!(cpus(), [last]);
     };
     std::thread::spawn(on_its_own_thread).join().unwrap();

@@ -228,7 +228,7 @@ fn a_bad_greeting_or_hello_is_turned_away() {
     for (greeting, reason) in greetings {
         let refusal = Raw::dial(&mut pair, greeting).err().unwrap();
         assert!(refusal.rejection().unwrap().starts_with(b"BXIO\0\x01"));
-        matched!(pair.at_server(), Event::ListenerError(error) if error.to_string().contains(reason));
+        matched!(pair.at_server(), Event::ListenerFailed(error) if error.to_string().contains(reason));
     }
     let good = terms(OPEN, [0; 32], 1);
     for (terms, reason) in [
@@ -239,7 +239,7 @@ fn a_bad_greeting_or_hello_is_turned_away() {
         (terms(OPEN, [0; 32], 1 << 16), "a window of 65536 messages"),
     ] {
         Raw::hello(&mut pair, 1, &terms).await_record(&mut pair, kind::ABORT);
-        matched!(pair.at_server(), Event::ListenerError(error) if error.to_string().contains(reason));
+        matched!(pair.at_server(), Event::ListenerFailed(error) if error.to_string().contains(reason));
     }
 }
 
@@ -261,7 +261,7 @@ fn only_the_token_resumes_or_joins_and_a_stale_hello_does_not() {
     second.await_record(&mut pair, kind::WELCOME);
     let _late = Raw::hello(&mut pair, 2, &terms(RESUME, tokens, 100));
     until(
-        || matches!(pair.at_server(), Event::ListenerError(error) if error.to_string().contains("overtaken")),
+        || matches!(pair.at_server(), Event::ListenerFailed(error) if error.to_string().contains("overtaken")),
     );
     second.send(&frame(1, 0, 0, &record(kind::ONE_WAY, 0, 0, &[], b"still here")));
     until(|| matches!(pair.at_server(), Event::Message(message) if message.connection() == id));

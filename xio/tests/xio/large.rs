@@ -63,8 +63,8 @@ fn the_receiver_supplies_buffers_and_the_context_tops_them_up() {
     let device = pair.server.context.device().clone();
     pair.server.context.supply_buffers(move |announcement| {
         assert_eq!((announcement.header(), announcement.data_len() % 10_000), (&b"h"[..], 0));
-        for user_data in [1, 2] {
-            announcement.supply(device.alloc(12_000).unwrap(), user_data);
+        for tag in [1, 2] {
+            announcement.supply(device.alloc(12_000).unwrap(), tag);
         }
     });
     for (len, shape) in
@@ -74,7 +74,7 @@ fn the_receiver_supplies_buffers_and_the_context_tops_them_up() {
         let message = matched!(pair.at_server(), Event::Message(message) => message.into_message());
         assert!(message.to_vec() == pattern(5, len));
         assert_eq!(
-            message.entries().iter().map(|entry| (entry.data.len(), entry.user_data)).collect::<Vec<_>>(),
+            message.entries().iter().map(|entry| (entry.data.len(), entry.tag)).collect::<Vec<_>>(),
             shape
         );
     }

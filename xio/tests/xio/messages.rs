@@ -7,7 +7,7 @@ fn a_header_and_a_list_arrive_as_one_and_the_request_comes_back() {
     let mut pair = Pair::with(few().timestamps(true), patient().initial_serial(41), patient());
     let buffer = registered(pair.client.context.device(), b"two ");
     let message = Message::from("one ").with_header("head").with_entry(buffer, 2).with_data(Vec::new());
-    assert_eq!(pair.request(message.with_copy("three").with_user_data(7)), 41);
+    assert_eq!(pair.request(message.with_copy("three").with_tag(7)), 41);
 
     let request = pair.next_request();
     assert_eq!(
@@ -20,7 +20,7 @@ fn a_header_and_a_list_arrive_as_one_and_the_request_comes_back() {
     let response = pair.next_response();
     assert_eq!((response.serial(), response.header(), response.data_len()), (41, &b"ok"[..], 0));
     let sent = response.request();
-    assert_eq!((sent.user_data(), sent.entries()[1].user_data, sent.serial()), (7, 2, Some(41)));
+    assert_eq!((sent.tag(), sent.entries()[1].tag, sent.serial()), (7, 2, Some(41)));
     assert!(sent.submitted_at().unwrap() <= response.received_at().unwrap());
     assert_eq!(pair.server.context.counters().frames_copied, 0, "it was read in place");
 }
@@ -168,7 +168,7 @@ fn limits_are_refused_by_name() {
         assert!(error.kind() == ErrorKind::TooLarge && error.to_string().contains(text), "{error}");
     }
 
-    let early = pair.client.context.connect_with(&pair.listener.uri(), patient()).unwrap();
+    let early = pair.client.context.connect_with(&pair.listener.uri(), &patient()).unwrap();
     pair.client.context.request(early, vec![0; 101]).expect("the limit is not known yet");
     matched!(pair.at_client(), Event::Connected(_));
     assert_eq!(pair.next_failure().1.kind(), ErrorKind::TooLarge);

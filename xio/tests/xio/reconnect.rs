@@ -68,7 +68,7 @@ impl Ordeal {
                 Event::Receipt { serial, .. } => {
                     assert!(self.receipts[side].remove(&serial), "one receipt each")
                 }
-                Event::ListenerError(error) => assert_eq!(error.kind(), ErrorKind::Disconnected),
+                Event::ListenerFailed(error) => assert_eq!(error.kind(), ErrorKind::Disconnected),
                 other => {
                     matched!(other, Event::Writable(_) | Event::Reconnecting { .. } | Event::Reconnected(_))
                 }
@@ -159,7 +159,7 @@ fn calls_to_a_restarted_server_fail_and_say_so() {
     matched!(client.next(&mut []), Event::Reconnecting { .. });
     matched!(client.context.next_event(Duration::from_millis(30)), Ok(None));
     let mut server = End::new(few());
-    server.context.bind_with(&listener.uri(), &Server::new(patient())).unwrap();
+    server.context.bind_with(&listener.uri(), &Server::new(&patient())).unwrap();
     let error = matched!(client.next(&mut [&mut server]), Event::Failed { error, .. } => error);
     assert!(error.kind() == ErrorKind::PeerRestarted && error.to_string().contains("restarted"), "{error}");
     matched!(client.next(&mut []), Event::Closed { error: Some(_), .. });

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 pub use std::time::{Duration, Instant};
 
-use bareverbs::uverbs::discovery::Driver;
+use bareverbs::Driver;
 pub use bareverbs::{Buffer, Device};
-use bareverbs_softnic::{Settings, SoftDevice};
+use bareverbs_softnic::{SoftDevice, SoftOptions};
 pub use bareverbs_xio::*;
 
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -71,9 +71,9 @@ pub struct End {
 
 impl End {
     pub fn new(options: ContextOptions) -> Self {
-        let soft = SoftDevice::open(Settings::new()).unwrap();
+        let soft = SoftDevice::open(&SoftOptions::new()).unwrap();
         let device = Device::from_file("soft0", Driver::MLX5, soft.clone()).unwrap();
-        Self { context: Context::with_options(&device, options).unwrap(), soft, events: VecDeque::new() }
+        Self { context: Context::with_options(&device, &options).unwrap(), soft, events: VecDeque::new() }
     }
 
     pub fn step(&mut self) {
@@ -117,8 +117,8 @@ impl Pair {
         server_options: SessionOptions,
     ) -> Self {
         let (mut client, mut server) = (End::new(context.clone()), End::new(context));
-        let listener = server.context.bind_with(ANY_PORT, &Server::new(server_options)).unwrap();
-        let to_server = client.context.connect_with(&listener.uri(), client_options).unwrap();
+        let listener = server.context.bind_with(ANY_PORT, &Server::new(&server_options)).unwrap();
+        let to_server = client.context.connect_with(&listener.uri(), &client_options).unwrap();
         matched!(client.next(&mut [&mut server]), Event::Connected(id) if id == to_server);
         let to_client = matched!(server.next(&mut []), Event::Connected(id) => id);
         Self { client, server, to_server, to_client, listener }

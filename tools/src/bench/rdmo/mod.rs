@@ -244,7 +244,7 @@ fn server(side: &Side<'_>, operation: Operation) -> Result<()> {
         check_lap(&memory, &layout, operation, Pattern::new(side.thread as u64), lap)?;
         side.peer.send(&Some(lap))?;
     }
-    side.peer.send(&(worker.stats().rdma_writes, worker.stats().rdma_reads))
+    side.peer.send(&(worker.counters().rdma_writes, worker.counters().rdma_reads))
 }
 
 fn check_lap(

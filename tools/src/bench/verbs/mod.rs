@@ -100,7 +100,7 @@ fn connect_through_cm(side: &Side<'_>, link: &mut Link) -> Result<()> {
     let Local { server_address, timeout, .. } = *side.local;
     let mut options = CmOptions::new().timeout(timeout).ack_timeout(side.plan.ack_timeout());
     if let Some(tos) = side.plan.tos {
-        options = options.type_of_service(tos);
+        options = options.traffic_class(tos);
     }
     let address = server_address.unwrap_or(Ipv4Addr::LOCALHOST.into());
     let mut listener =

@@ -57,7 +57,7 @@ fn plain_doorbell(device: &Device) -> Outcome {
 
 fn blueflame(device: &Device) -> Outcome {
     open(device)?;
-    let can_combine = device.mlx5().is_some_and(|context| context.terms().bf_reg_size != 0);
+    let can_combine = device.mlx5().is_some_and(|context| context.has_blueflame());
     require(can_combine, "the CPU does not combine writes to the device")?;
     write_and_read(device, UarKind::BlueFlame)
 }

@@ -130,5 +130,5 @@ fn port(device: &Device) -> bareverbs::Result<String> {
 fn queue_pairs(device: &Device) -> bareverbs::Result<String> {
     let qp = device.queue_pair(&device.completion_queue(256)?, &QpOptions::new())?;
     let doorbell = if qp.has_blueflame() { "BlueFlame" } else { "no BlueFlame" };
-    Ok(format!("{doorbell}, {} bytes inline by default", qp.max_inline()))
+    Ok(format!("{doorbell}, {} bytes inline by default", qp.inline_bytes()))
 }

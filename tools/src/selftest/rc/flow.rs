@@ -171,7 +171,7 @@ fn refusals(device: &Device) -> Outcome {
     connect(&mut a.qp, &mut b.qp, &patient())?;
     let memory = device.expose(16, Access::all())?;
     let list: bareverbs::BufferList = [memory.clone(), memory.clone()].into_iter().collect();
-    let too_long = vec![0; a.qp.max_inline() + 1];
+    let too_long = vec![0; a.qp.inline_bytes() + 1];
     let mistakes = [
         unconnected,
         refusal(a.qp.post(Request::send(list)))?,

@@ -1,7 +1,7 @@
 //! Sends, writes and reads: the right bytes arrive in the right place, and no others change.
 
 use anyhow::{Context, Result};
-use bareverbs::mlx5::uar::DoorbellMode;
+use bareverbs::DoorbellMode;
 use bareverbs::{Access, Buffer, BufferList, Device, Gather, Operation, QpOptions, Request};
 
 use crate::selftest::support::*;
@@ -140,8 +140,8 @@ fn long_inline() -> QpOptions {
 
 fn send_inline_sizes(device: &Device) -> Outcome {
     let (mut a, mut b) = Side::pair_with(device, &long_inline(), &patient())?;
-    let mut sink = device.alloc(a.qp.max_inline() + 2 * GUARD)?;
-    for size in 1..=a.qp.max_inline() {
+    let mut sink = device.alloc(a.qp.inline_bytes() + 2 * GUARD)?;
+    for size in 1..=a.qp.inline_bytes() {
         let (id, data) = (size as u64, pattern(size as u64, size));
         b.qp.post_receive(id, awaiting(sink, size)?)?;
         match size % 2 {
@@ -161,7 +161,7 @@ fn send_inline_sizes(device: &Device) -> Outcome {
 
 fn write_inline_sizes(device: &Device) -> Outcome {
     let (mut a, mut b) = Side::pair_with(device, &long_inline(), &patient())?;
-    let (most, mut expected) = (a.qp.max_inline(), Vec::new());
+    let (most, mut expected) = (a.qp.inline_bytes(), Vec::new());
     let target = device.expose(most * (most + 2 * GUARD), Access::WRITE)?;
     for size in 1..=most {
         let (id, data) = (size as u64, pattern(size as u64, size));

@@ -84,6 +84,7 @@ impl QueuePair {
                 Data::Segments(segments) => (put_segments(segments, room), 0),
                 Data::Inline(bytes) => (put_inline(&[bytes], room), send_flag::INLINE),
                 Data::InlinePieces(pieces) => (put_inline(pieces, room), send_flag::INLINE),
+                _ => unreachable!("no payload has another form"),
             };
             let mut wr = SendRequest { wr_id, ..translate(&request) };
             if let Some(Address { vector, number, .. }) = to {
@@ -119,6 +120,7 @@ impl QueuePair {
                 ]);
             }
             KeyChange::Invalidate { key } => (wr.opcode, wr.ex) = (opcode::LOCAL_INV, key),
+            _ => unreachable!("a window is only bound and invalidated"),
         }
         // SAFETY: the caller guarantees room.
         unsafe { produce(&self.sends, |header, _| *header = SendSlot { wr, ..Default::default() }) };
