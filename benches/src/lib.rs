@@ -138,11 +138,11 @@ impl Rig {
 
     /// Completes one request on each of the next queue pairs of the crowd.
     fn complete_on_many(&mut self) {
-        for user_index in self.crowd.len() as u32 + 1..=CROWD {
+        for place in self.crowd.len() as u16 + 1..=CROWD as u16 {
             let options = QpOptions::new().send_depth(1).receive_depth(0);
             let mut qp = given(self.qp.device().queue_pair(&self.cq, &options).ok());
             expect(qp.connect(&qp.endpoint()).is_ok());
-            self.crowd.push_back((qp, user_index, 0));
+            self.crowd.push_back((qp, place.swap_bytes().into(), 0));
         }
         self.crowd.rotate_left(ROUND);
         for (qp, user_index, posted) in self.crowd.iter_mut().take(ROUND) {
@@ -238,15 +238,20 @@ fn post_sends(rig: &mut Rig) {
     }
 }
 
+/// As libmlx5's caller does, it posts the last request of each batch, the signalled one, outside the loop.
 fn post_batches(rig: &mut Rig) {
     let (address, rkey) = (rig.remote.address(), rig.remote.rkey());
-    for first in (0..ROUND).step_by(BATCH) {
+    let write = |index: usize, buffer: &mut Option<Buffer>| {
+        let target = RemoteBuffer::new(address + 8 * index as u64, 8, rkey);
+        Request::write(given(buffer.take()), target).id(index as u64)
+    };
+    for (first, buffers) in (0..).step_by(BATCH).zip(rig.buffers.as_chunks_mut::<BATCH>().0) {
+        let [buffers @ .., last] = buffers;
         let mut batch = rig.qp.batch();
-        for index in first..first + BATCH {
-            let target = RemoteBuffer::new(address + 8 * index as u64, 8, rkey);
-            let request = Request::write(given(rig.buffers[index].take()), target).id(index as u64);
-            expect(batch.post(request.signalled(index == first + BATCH - 1)).is_ok());
+        for (index, buffer) in (first..).zip(buffers) {
+            expect(batch.post(write(index, buffer).unsignalled()).is_ok());
         }
+        expect(batch.post(write(first + BATCH - 1, last)).is_ok());
     }
 }
 

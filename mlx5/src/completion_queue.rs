@@ -1,12 +1,14 @@
 //! The completion ring: polling, arming and purging.
 
-use std::mem::offset_of;
+mod ring;
+
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::Ordering;
 
 use bareverbs_uverbs::{Attendant, CqRequest, DriverData, Mapping, Object};
 
+use self::ring::{Cursor, Ring};
 use crate::abi::{self, cq_flag};
 use crate::backing::Backing;
 use crate::cqe::{Cqe, Entry, NEVER_WRITTEN, op_own};
@@ -41,59 +43,6 @@ pub struct CqOptions<'a> {
     pub entry_size: CqeSize,
     /// Who supplies its ring.
     pub placement: Option<&'a dyn Placement>,
-}
-
-/// Where the entries are. A [`CqMemory`] keeps them mapped.
-#[derive(Debug, Clone, Copy)]
-struct Ring {
-    /// The CQE within the first entry.
-    first: NonNull<Cqe>,
-    entries: u32,
-    stride: usize,
-}
-
-// SAFETY: it points into a mapping, which belongs to no thread.
-unsafe impl Send for Ring {}
-// SAFETY: as above; the callers of its methods settle who may touch an entry.
-unsafe impl Sync for Ring {}
-
-impl Ring {
-    #[inline(always)]
-    fn cqe(&self, index: CqIndex) -> NonNull<Cqe> {
-        // SAFETY: the slot is inside the ring.
-        unsafe { self.first.byte_add(index.slot(self.entries) * self.stride) }
-    }
-
-    #[inline(always)]
-    fn op_own(&self, index: CqIndex) -> &AtomicU8 {
-        // SAFETY: the byte is inside the ring.
-        unsafe { self.cqe(index).byte_add(offset_of!(Cqe, op_own)).cast().as_ref() }
-    }
-
-    /// # Safety
-    /// The entry is ready and unconsumed.
-    #[inline]
-    unsafe fn entry(&self, index: CqIndex) -> Entry {
-        // SAFETY: passed on to the caller.
-        let mut entry = Entry::from(unsafe { self.cqe(index).read() });
-        if entry.op_own & op_own::DATA_IN_64_BYTES != 0 && self.stride > size_of::<Cqe>() {
-            // SAFETY: in such a ring, the 64 bytes before a CQE belong to its entry.
-            entry.first_half = unsafe { self.cqe(index).sub(1).cast().read() };
-        }
-        entry
-    }
-
-    /// The entry at `index`, if the device has written it on that lap.
-    #[inline(always)]
-    fn ready(&self, index: CqIndex) -> Option<NonNull<Cqe>> {
-        let cqe = self.cqe(index);
-        let last_byte = self.op_own(index).load(Ordering::Acquire);
-        if last_byte & op_own::OWNER != index.owner_bit(self.entries) || last_byte >= NEVER_WRITTEN {
-            return None;
-        }
-        barrier::from_device();
-        Some(cqe)
-    }
 }
 
 #[derive(Debug)]
@@ -164,7 +113,12 @@ impl CqHandle {
 #[derive(Debug, Clone, Copy)]
 pub enum Next<'a> {
     /// A success that has neither data in the entry nor an invalidated key.
-    PlainSuccess(&'a Cqe),
+    PlainSuccess {
+        /// The entry.
+        cqe: &'a Cqe,
+        /// Its [opcode](Cqe::opcode), which is below 4.
+        opcode: usize,
+    },
     /// Any other that the device has written.
     Other,
     /// The device has not written it.
@@ -175,7 +129,7 @@ pub enum Next<'a> {
 #[derive(Debug)]
 pub struct CompletionQueue {
     ring: Ring,
-    consumer: CqIndex,
+    cursor: Cursor,
     consumer_record: Word,
     /// The events read from the channel so far. The device ignores an arm that states another number.
     events: u32,
@@ -223,7 +177,8 @@ impl CompletionQueue {
         let (attendant, consumer_record) = (object.attendant(), record.words[0]);
         let memory = CqMemory { mapping, ring, record, arm_register, number: response.cqn };
         let handle = CqHandle(Arc::new(Backing::new(object, memory, |_| Ok(()))));
-        Ok(Self { ring, consumer: CqIndex::default(), consumer_record, events: 0, attendant, handle })
+        let cursor = Cursor::at(&ring, CqIndex::default());
+        Ok(Self { ring, cursor, consumer_record, events: 0, attendant, handle })
     }
 
     /// The handle through which queue pairs are attached.
@@ -234,7 +189,7 @@ impl CompletionQueue {
     /// The position of the next entry.
     #[inline(always)]
     pub fn consumer_index(&self) -> CqIndex {
-        self.consumer
+        CqIndex::new(self.cursor.index)
     }
 
     /// The ring's memory.
@@ -251,23 +206,24 @@ impl CompletionQueue {
     /// The next entry, if the device has written it. It stays the next until it is [consumed](Self::consume).
     #[inline(always)]
     pub fn peek(&self) -> Option<&Cqe> {
+        if Cursor::is_unwritten(self.cursor.op_own()) {
+            return None;
+        }
+        barrier::from_device();
         // SAFETY: the device leaves an entry alone until it is consumed, which needs `&mut self`.
-        self.ring.ready(self.consumer).map(|cqe| unsafe { cqe.as_ref() })
+        Some(unsafe { self.cursor.cqe.as_ref() })
     }
 
     /// As [`peek`](Self::peek), but it tells the common case from the others with a single test.
     #[inline(always)]
     #[doc(hidden)]
     pub fn classify(&self) -> Next<'_> {
-        let (ring, cqe) = (&self.ring, self.ring.cqe(self.consumer));
-        // Its owner bit is clear if the entry is of this lap.
-        let last_byte =
-            ring.op_own(self.consumer).load(Ordering::Acquire) ^ self.consumer.owner_bit(ring.entries);
-        if last_byte & (op_own::OWNER | Cqe::NOT_PLAIN) == 0 {
+        let (cqe, last_byte) = (self.cursor.cqe, self.cursor.op_own());
+        if last_byte & !usize::from(!(op_own::OWNER | Cqe::NOT_PLAIN)) == 0 {
             barrier::from_device();
             // SAFETY: as in `peek`.
-            Next::PlainSuccess(unsafe { cqe.as_ref() })
-        } else if last_byte & op_own::OWNER != 0 || last_byte >= NEVER_WRITTEN {
+            Next::PlainSuccess { cqe: unsafe { cqe.as_ref() }, opcode: last_byte >> 4 }
+        } else if Cursor::is_unwritten(last_byte) {
             Next::Nothing
         } else {
             Next::Other
@@ -278,7 +234,7 @@ impl CompletionQueue {
     #[inline]
     pub fn peek_entry(&self) -> Option<Entry> {
         // SAFETY: the entry is ready.
-        self.ring.ready(self.consumer).map(|_| unsafe { self.ring.entry(self.consumer) })
+        self.peek().map(|_| unsafe { self.ring.entry(self.consumer_index()) })
     }
 
     /// The register through which the queue is armed.
@@ -296,10 +252,10 @@ impl CompletionQueue {
         if trace::is_on() {
             trace::completion(self);
         }
-        let consumer = self.consumer.plus(1);
-        self.consumer = consumer;
+        // SAFETY: the cursor was made for this ring.
+        let index = unsafe { self.cursor.advance(&self.ring) };
         barrier::from_device();
-        self.consumer_record.store(consumer.get());
+        self.consumer_record.store(index);
     }
 
     /// Lends this thread to a software device, which may write entries. Returns `false` on hardware.
@@ -324,7 +280,7 @@ impl CompletionQueue {
         if !memory.object.context().process().is_current() {
             return;
         }
-        let command = (self.events & 3) << 28 | u32::from(solicited_only) << 24 | self.consumer.get();
+        let command = (self.events & 3) << 28 | u32::from(solicited_only) << 24 | self.cursor.index;
         memory.record.words[1].store(command);
         barrier::wc_start();
         let (register, word) =
@@ -335,7 +291,7 @@ impl CompletionQueue {
         #[cfg(feature = "trace")]
         if trace::is_on() {
             trace::Step::on(memory.number)
-                .add(trace::Kind::Arm, self.consumer.get(), &word.to_be_bytes())
+                .add(trace::Kind::Arm, self.cursor.index, &word.to_be_bytes())
                 .write();
         }
         if let Some(attendant) = &self.attendant {
@@ -350,7 +306,7 @@ impl CompletionQueue {
 
     /// Removes and returns the entries that `unwanted` picks. The others keep their order.
     pub fn purge(&mut self, mut unwanted: impl FnMut(&Cqe) -> bool) -> Vec<Entry> {
-        let (ring, start) = (self.ring, self.consumer);
+        let (ring, start) = (self.ring, self.consumer_index());
         let ready =
             (0..ring.entries).take_while(|&step| ring.ready(start.plus(step)).is_some()).count() as u32;
         let mut removed = Vec::new();
@@ -364,10 +320,10 @@ impl CompletionQueue {
                 unsafe { self.move_entry(start.plus(step), start.plus(step + removed.len() as u32)) };
             }
         }
-        self.consumer = start.plus(removed.len() as u32);
+        self.cursor = Cursor::at(&ring, start.plus(removed.len() as u32));
         barrier::from_device();
         barrier::to_device();
-        self.consumer_record.store(self.consumer.get());
+        self.consumer_record.store(self.cursor.index);
         removed.reverse();
         removed
     }

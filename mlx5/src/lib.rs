@@ -71,7 +71,7 @@ pub use {
     dc_target::DcTarget,
     error::{Error, Result},
     queue_pair::{QpOptions, WqeReader},
-    send_queue::ShortWqe,
+    send_queue::{ShortWqe, stretch::Stretch},
     shared_receive_queue::{SharedReceiveQueue, SrqHandle},
     sizing::Geometry,
 };

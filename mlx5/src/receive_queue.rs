@@ -61,19 +61,46 @@ impl ReceiveQueue {
     /// - The device may write their memory until the WQE has completed.
     #[inline(always)]
     pub unsafe fn post(&mut self, segments: &[DataSegment]) {
-        let (next, offset) =
-            (self.next.plus(1), usize::from(self.next.get() & self.entry_mask) * self.stride);
-        // SAFETY: the mask keeps the entry inside the ring.
-        let entry = unsafe { self.ring.add(offset) }.cast::<DataSegment>();
         // SAFETY: the caller guarantees that the segments fit an entry that the device is not reading.
-        unsafe { write_list(entry, self.stride, segments) };
+        unsafe { write_list(self.entry(self.next), self.stride, segments) };
+        self.publish(self.next, segments);
+    }
+
+    /// [Posts](Self::post) one segment, and calls `record` with the WQE's counter before the device can see it.
+    ///
+    /// # Safety
+    /// As for [`post`](Self::post), and the segment is not empty.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn post_segment(&mut self, segment: &DataSegment, record: impl FnOnce(WqeCounter)) {
+        let counter = self.next;
+        record(counter);
+        let (entry, has_more_room) = (self.entry(counter), self.stride > UNIT_BYTES);
+        // SAFETY: an entry holds at least one segment, and the device is not reading this one.
+        unsafe {
+            entry.copy_from_nonoverlapping(NonNull::from(segment), 1);
+            if has_more_room {
+                entry.add(1).write(DataSegment::END_OF_LIST);
+            }
+        }
+        self.publish(counter, std::slice::from_ref(segment));
+    }
+
+    #[inline(always)]
+    fn entry(&self, counter: WqeCounter) -> NonNull<DataSegment> {
+        // SAFETY: the mask keeps the entry inside the ring.
+        unsafe { self.ring.add(usize::from(counter.get() & self.entry_mask) * self.stride) }.cast()
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, counter: WqeCounter, _segments: &[DataSegment]) {
         #[cfg(feature = "trace")]
         if trace::is_on() {
-            trace::receive(trace::Kind::Receive, self.owner.number(), self.next.get(), segments);
+            trace::receive(trace::Kind::Receive, self.owner.number(), counter.get(), _segments);
         }
-        self.next = next;
+        self.next = counter.plus(1);
         barrier::to_device();
-        self.record.store(next.get().into());
+        self.record.store(counter.plus(1).get().into());
     }
 
     /// Forgets every WQE, as the device does in a reset.

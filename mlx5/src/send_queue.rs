@@ -3,6 +3,7 @@
 pub(crate) mod deferred;
 
 mod staging;
+pub(crate) mod stretch;
 #[cfg(feature = "trace")]
 mod traced;
 
@@ -14,7 +15,7 @@ use bareverbs_uverbs::Attendant;
 
 use crate::mmio::{self, Block};
 use crate::record::Word;
-use crate::wqe::{BLOCK_BYTES, Data, Request, RingWriter, UNIT_BYTES, flag};
+use crate::wqe::{BLOCK_BYTES, Data, Request, RingWriter, UNIT_BYTES, flag, stamp};
 use crate::{QpHandle, WqeCounter, barrier};
 
 const UNITS_PER_BLOCK: usize = BLOCK_BYTES / UNIT_BYTES;
@@ -32,6 +33,18 @@ impl ShortWqe {
     #[inline(always)]
     pub fn counter(&self) -> WqeCounter {
         self.counter
+    }
+
+    /// # Safety
+    /// The block can be written.
+    #[inline(always)]
+    unsafe fn write_to(self, block: NonNull<Block>) {
+        for (index, unit) in self.block.as_chunks().0.iter().enumerate() {
+            if index < self.units {
+                // SAFETY: the unit is inside the block.
+                unsafe { block.cast::<[u64; 2]>().add(index).write(*unit) };
+            }
+        }
     }
 }
 
@@ -131,7 +144,8 @@ impl SendQueue {
     #[inline(always)]
     #[doc(hidden)]
     pub fn encode(&self, request: &Request, data: Data<'_>) -> Option<ShortWqe> {
-        let (block, units) = self.with_standing_flags(request).as_block(data, self.next, self.queue)?;
+        let (block, units) =
+            self.with_standing_flags(request).as_block(data, stamp(self.next, self.queue))?;
         Some(ShortWqe { block, units, counter: self.next })
     }
 
@@ -229,15 +243,10 @@ impl SendQueue {
     /// # Safety
     /// The ring has room for a block.
     #[inline(always)]
-    unsafe fn store_block(&mut self, ShortWqe { block, units, counter }: ShortWqe) {
-        let slot = self.block(counter).cast::<[u64; 2]>();
-        for (index, unit) in block.as_chunks().0.iter().enumerate() {
-            if index < units {
-                // SAFETY: the unit is inside a block that the device is not reading.
-                unsafe { slot.add(index).write(*unit) };
-            }
-        }
-        self.next = counter.plus(1);
+    unsafe fn store_block(&mut self, wqe: ShortWqe) {
+        // SAFETY: the block is in the ring, and the device is not reading it.
+        unsafe { wqe.write_to(self.block(wqe.counter)) };
+        self.next = wqe.counter.plus(1);
     }
 
     /// # Safety

@@ -46,6 +46,12 @@ pub enum Data<'a> {
     InlinePieces(&'a [&'a [u8]]),
 }
 
+/// What a WQE's place adds to the first word of its control segment.
+#[inline(always)]
+pub(crate) fn stamp(counter: WqeCounter, queue: u64) -> u64 {
+    u64::from(counter.get()) << 40 | queue
+}
+
 impl Request {
     /// A request with no flags, whose other fields are zero.
     #[inline(always)]
@@ -62,13 +68,19 @@ impl Request {
     /// The control segment. `queue` is the queue pair's number, already in its place in the first word.
     #[inline(always)]
     pub(crate) fn control(&self, counter: WqeCounter, queue: u64, units: usize) -> [u64; 2] {
-        let first = u64::from(counter.get()) << 40 | u64::from(self.opcode.code()) << 32 | units as u64;
-        [(first | queue).to_be(), (u64::from(self.flags) << 32 | u64::from(self.immediate)).to_be()]
+        self.stamped_control(stamp(counter, queue), units)
+    }
+
+    #[inline(always)]
+    fn stamped_control(&self, stamp: u64, units: usize) -> [u64; 2] {
+        // The fields do not overlap, and an addition need not overwrite an operand.
+        let first = stamp + (u64::from(self.opcode.code()) << 32 | units as u64);
+        [first.to_be(), (u64::from(self.flags) << 32 | u64::from(self.immediate)).to_be()]
     }
 
     /// The whole WQE and its size in units, if it is of the common kind that fits one block.
     #[inline(always)]
-    pub(crate) fn as_block(&self, data: Data<'_>, counter: WqeCounter, queue: u64) -> Option<(Block, usize)> {
+    pub(crate) fn as_block(&self, data: Data<'_>, stamp: u64) -> Option<(Block, usize)> {
         let mut block = [[0u64; 2]; BLOCK_BYTES / UNIT_BYTES];
         let (header, room) = block.split_at_mut(self.header_units());
         let data_units = match data {
@@ -86,7 +98,7 @@ impl Request {
             _ => return None,
         };
         let units = header.len() + data_units;
-        header[0] = self.control(counter, queue, units);
+        header[0] = self.stamped_control(stamp, units);
         if self.opcode.is_one_sided() {
             header[1] = transmute!(self.remote);
         }

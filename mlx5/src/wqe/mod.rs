@@ -10,8 +10,8 @@ mod print;
 mod segments;
 mod view;
 
-pub(crate) use encode::RingWriter;
 pub use encode::{Data, Request};
+pub(crate) use encode::{RingWriter, stamp};
 pub use key_change::KeyChange;
 pub use segments::{AddressVector, Atomic, Control, DataSegment, KeyContext, RemoteAddress, UmrControl};
 pub use view::{Addressing, DecodeError, Piece, Pieces, Wqe};

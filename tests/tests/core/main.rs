@@ -2,6 +2,7 @@
 
 mod accounting;
 mod allocation;
+mod batches;
 mod connecting;
 mod features;
 mod fork;

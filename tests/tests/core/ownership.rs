@@ -111,7 +111,7 @@ fn a_purge_keeps_the_owner_bits_across_the_end_of_the_ring() -> Result<()> {
             qps[index].post_receive(id.into(), ())?;
             device_side.complete(
                 Opcode::Received,
-                index as u32,
+                (index as u32) << 8,
                 if index == 0 { 3 * round + id } else { id },
             );
         }

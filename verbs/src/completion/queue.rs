@@ -122,10 +122,10 @@ impl CompletionQueue {
     pub fn poll(&mut self) -> Option<Completion> {
         if let CqRing::Mlx5(ring) = &mut self.ring {
             match ring.classify() {
-                Next::PlainSuccess(cqe) => {
+                Next::PlainSuccess { cqe, opcode } => {
                     // SAFETY: the CQE is consumed only after the last use of the tracker, whose consumer is
                     // this queue.
-                    if let Some(tracker) = unsafe { self.table.tracker(cqe, cqe.opcode() != 0) }
+                    if let Some(tracker) = unsafe { self.table.tracker_for(cqe, opcode) }
                         // SAFETY: as above, and the device has reported the counter.
                         && let Some(oldest) = unsafe { tracker.oldest_at(cqe.counter()) }
                     {
@@ -165,7 +165,7 @@ impl CompletionQueue {
         {
             self.note_invalidation(&cqe);
             // SAFETY: the CQE is consumed only after the last use of the tracker.
-            let tracker = unsafe { self.table.tracker(&cqe, !cqe.is_for_send_queue()) };
+            let tracker = unsafe { self.table.tracker(&cqe) };
             // SAFETY: this queue is the consumer of the trackers that its entries name.
             let step = tracker.map_or(Step::Finished(None), |tracker| unsafe { advance(tracker, &cqe) });
             match step {

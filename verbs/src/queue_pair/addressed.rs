@@ -104,9 +104,7 @@ impl AddressedBatch<'_> {
     /// Adds a request. A refusal concerns that request alone.
     #[inline(always)]
     pub fn post<P: Source>(&mut self, to: &AddressHandle, request: Request<P>) -> Result<(), PostError<P>> {
-        self.0.qp.enqueue_addressed(to, request, false)?;
-        self.0.any_staged = true;
-        Ok(())
+        self.0.stage_with(|qp| qp.enqueue_addressed(to, request, false))
     }
 }
 

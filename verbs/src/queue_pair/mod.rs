@@ -27,7 +27,7 @@ pub use dc_target::DcTarget;
 pub use destination::{AddressHandle, Destination};
 pub use endpoint::Endpoint;
 pub use options::{ConnectOptions, QpOptions};
-pub use post::Batch;
+pub use post::batch::Batch;
 pub use post::deferred::SendMark;
 
 use crate::completion::Reservation;

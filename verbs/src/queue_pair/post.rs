@@ -1,5 +1,6 @@
 //! Posting: the fast path.
 
+pub(crate) mod batch;
 pub(crate) mod deferred;
 
 use std::mem::ManuallyDrop;
@@ -22,32 +23,22 @@ impl QueuePair {
         self.enqueue(request, true)
     }
 
-    /// Begins a run of requests that ring the doorbell once, when the batch is dropped.
-    #[inline(always)]
-    pub fn batch(&mut self) -> Batch<'_> {
-        if !self.process.is_current() {
-            self.sends.allow(0);
-        }
-        Batch { qp: self, any_staged: false }
-    }
-
     /// Posts a receive, which the peer's next send or write with immediate uses up.
     #[inline(always)]
     pub fn post_receive<P: Sink>(&mut self, id: u64, into: P) -> Result<(), PostError<P>> {
-        if self.process.is_current()
-            && !self.receives.is_at_limit()
-            && let QpRings::Mlx5(qp) = &mut self.rings
-            && let &[segment] = into.segments()
+        if let QpRings::Mlx5(qp) = &mut self.rings
+            && self.process.is_current()
+            && let [segment] = into.segments()
             && !segment.is_empty()
+            && let Some(vacancy) = self.receives.vacancy()
             && into.check(&self.receive_limits).and(into.check_as_sink(&self.receive_limits)).is_ok()
         {
             // SAFETY: as in `post_receive_in_general`.
             unsafe {
-                let record =
-                    Record { id, buffer: ManuallyDrop::new(into).held(), operation: Operation::Receive };
-                self.receives.push(qp.receive.next_counter(), record);
-                qp.receive.post(&[segment]);
+                let record = Record { id, buffer: into.held(), operation: Operation::Receive };
+                qp.receive.post_segment(segment, |counter| vacancy.fill(counter, record));
             }
+            std::mem::forget(into);
             return Ok(());
         }
         self.post_receive_in_general(id, into)
@@ -87,7 +78,7 @@ impl QueuePair {
     /// The common case, with nothing in it that could make the compiler keep the request in memory.
     #[inline(always)]
     fn enqueue<P: Source>(&mut self, request: Request<P>, ring: bool) -> Result<(), PostError<P>> {
-        if !self.sends.is_at_limit()
+        if let Some(vacancy) = self.sends.vacancy()
             && let QpRings::Mlx5(qp) = &mut self.rings
             && let Some(wqe) = qp.send.encode(&request.wqe, request.payload.data())
             && request.check(&self.send_limits).is_ok()
@@ -95,8 +86,8 @@ impl QueuePair {
             let Request { id, operation, payload, .. } = request;
             // SAFETY: as in `enqueue_to`.
             unsafe {
-                self.sends
-                    .push(wqe.counter(), Record { id, buffer: ManuallyDrop::new(payload).held(), operation });
+                vacancy
+                    .fill(wqe.counter(), Record { id, buffer: ManuallyDrop::new(payload).held(), operation });
                 if ring { qp.send.post_short(wqe) } else { qp.send.stage_short(wqe) }
             }
             return Ok(());
@@ -206,42 +197,6 @@ impl QueuePair {
             Refusal::NotReady { state: self.state }
         } else {
             Refusal::Full { depth: queue.depth() }
-        }
-    }
-}
-
-/// Requests that share one doorbell, which rings when the batch is dropped.
-///
-/// That saves two fences and a write to the device for each request, but forgoes BlueFlame.
-#[derive(Debug)]
-#[must_use]
-pub struct Batch<'a> {
-    pub(super) qp: &'a mut QueuePair,
-    pub(super) any_staged: bool,
-}
-
-impl Batch<'_> {
-    /// Adds a request. A refusal concerns that request alone.
-    #[inline(always)]
-    pub fn post<P: Source>(&mut self, request: Request<P>) -> Result<(), PostError<P>> {
-        self.qp.enqueue(request, false)?;
-        self.any_staged = true;
-        Ok(())
-    }
-
-    /// How many more requests the send queue takes now.
-    #[inline]
-    pub fn room(&self) -> u32 {
-        self.qp.send_room()
-    }
-}
-
-impl Drop for Batch<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if self.any_staged && self.qp.process.is_current() {
-            // SAFETY: the batch has had the queue pair to itself since it staged the latest WQE.
-            unsafe { self.qp.rings.ring() };
         }
     }
 }

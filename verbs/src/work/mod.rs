@@ -15,4 +15,4 @@ pub(crate) use registry::{Lease, Owner, Registry, Table};
 pub(crate) use request::Parts;
 pub use request::Request;
 pub(crate) use shared_slots::SharedSlots;
-pub(crate) use tracker::{Poster, Record, Tracker};
+pub(crate) use tracker::{Poster, Record, Sequence, SlotStretch, Tracker};

@@ -12,8 +12,16 @@ use super::Tracker;
 use crate::device::Adapter;
 use crate::{Device, Endpoint, Error, ErrorKind, Result, Transport, lock, mlx5};
 
-/// The send queue's tracker and the receive queue's, or null where no live queue pair has the index.
-type Entry = [AtomicPtr<Tracker>; 2];
+/// For each opcode of a plain success, the tracker that it concerns: the send queue's, and then three times the
+/// receive queue's. They are null where no live queue pair has the index.
+type Entry = [AtomicPtr<Tracker>; 4];
+
+/// Between a user index and its place in the table, either way. Indices are so chosen that the bytes of a CQE,
+/// which are big-endian, can be used as they are: they go 0, 0x100, 0x200.
+#[inline(always)]
+fn place(index: u16) -> u16 {
+    index.swap_bytes()
+}
 
 /// What completions and events say about their queue pair.
 pub(crate) struct Owner {
@@ -76,7 +84,7 @@ impl Registry {
     }
 
     pub(crate) fn owner(&self, index: u16) -> Option<Arc<Owner>> {
-        lock(&self.indices).owners.get(usize::from(index))?.clone()
+        lock(&self.indices).owners.get(usize::from(place(index)))?.clone()
     }
 }
 
@@ -93,7 +101,7 @@ impl Table {
     #[inline(always)]
     fn entry(&self, index: u16) -> &Entry {
         // SAFETY: whoever holds a table also holds the adapter that owns the registry.
-        unsafe { &self.0.as_ref()[usize::from(index)] }
+        unsafe { &self.0.as_ref()[usize::from(place(index))] }
     }
 
     /// The tracker of the work queue that `cqe` belongs to, unless its queue pair has been dropped.
@@ -102,8 +110,18 @@ impl Table {
     /// The CQE is unconsumed, and the result is not used once it has been consumed: that is what keeps a
     /// dropped queue pair's [`Lease`] alive.
     #[inline(always)]
-    pub(crate) unsafe fn tracker<'a>(&self, cqe: &Cqe, is_receive: bool) -> Option<&'a Tracker> {
-        let pointer = self.entry(cqe.user_index() as u16)[usize::from(is_receive)].load(Ordering::Acquire);
+    pub(crate) unsafe fn tracker<'a>(&self, cqe: &Cqe) -> Option<&'a Tracker> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.tracker_for(cqe, (!cqe.is_for_send_queue()).into()) }
+    }
+
+    /// As [`tracker`](Self::tracker), for a plain success with that opcode.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub(crate) unsafe fn tracker_for<'a>(&self, cqe: &Cqe, opcode: usize) -> Option<&'a Tracker> {
+        let pointer = self.entry(cqe.user_index() as u16)[opcode].load(Ordering::Acquire);
         // SAFETY: passed on to the caller.
         unsafe { pointer.as_ref() }
     }
@@ -128,9 +146,9 @@ impl Lease {
         let mut indices = lock(&adapter.registry.indices);
         let index = match (indices.free.pop_front(), u16::try_from(indices.owners.len())) {
             (Some(index), _) => index,
-            (None, Ok(index)) => {
+            (None, Ok(next)) => {
                 indices.owners.push(None);
-                index
+                place(next)
             }
             (None, Err(_)) => {
                 let message = format!("one open device holds at most {} queue pairs", Registry::CAPACITY);
@@ -148,8 +166,11 @@ impl Lease {
     /// Lets pollers find the trackers of the send queue and the receive queue.
     pub(crate) fn publish(&mut self, trackers: [Arc<Tracker>; 2]) {
         let registry = &self.adapter.registry;
-        lock(&registry.indices).owners[usize::from(self.index)] = Some(Arc::clone(&trackers[0].owner));
-        for (pointer, tracker) in registry.table().entry(self.index).iter().zip(&trackers) {
+        lock(&registry.indices).owners[usize::from(place(self.index))] = Some(Arc::clone(&trackers[0].owner));
+        let [sends, receives] = &trackers;
+        for (pointer, tracker) in
+            registry.table().entry(self.index).iter().zip([sends, receives, receives, receives])
+        {
             pointer.store(Arc::as_ptr(tracker).cast_mut(), Ordering::Release);
         }
         self.trackers = Some(trackers);
@@ -159,11 +180,11 @@ impl Lease {
     /// buffers outlive it.
     pub(crate) fn withdraw(&self) {
         let shares = self.trackers.as_ref().is_some_and(|[_, receives]| receives.shared.is_some());
-        self.hide(if shares { 1 } else { 2 });
+        self.hide(if shares { 1 } else { usize::MAX });
     }
 
-    fn hide(&self, queues: usize) {
-        for pointer in &self.adapter.registry.table().entry(self.index)[..queues] {
+    fn hide(&self, pointers: usize) {
+        for pointer in self.adapter.registry.table().entry(self.index).iter().take(pointers) {
             pointer.store(ptr::null_mut(), Ordering::Release);
         }
     }
@@ -173,9 +194,9 @@ impl Drop for Lease {
     fn drop(&mut self) {
         // In a child, the lock may be held by a thread that no longer exists.
         if self.adapter.provider.uverbs().process().is_current() {
-            self.hide(2);
+            self.hide(usize::MAX);
             let mut indices = lock(&self.adapter.registry.indices);
-            indices.owners[usize::from(self.index)] = None;
+            indices.owners[usize::from(place(self.index))] = None;
             indices.free.push_back(self.index);
         }
     }

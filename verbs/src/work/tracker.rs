@@ -2,9 +2,10 @@
 //! consumer, the thread that polls.
 //!
 //! Neither side reads the other's counter on its fast path. The poller learns that a slot is filled from the
-//! slot's own sequence number, and the poster rereads the tail only when its cached limit is reached.
+//! CQE that names its position, and the poster rereads the tail only when its cached limit is reached.
 
 mod rewind;
+mod stretch;
 
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
@@ -14,19 +15,45 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use bareverbs_mlx5::WqeCounter;
 
+pub(crate) use self::stretch::SlotStretch;
 use super::{Owner, SharedSlots};
 use crate::memory::WindowHold;
 use crate::{AnyBuffer, Operation};
 
-/// The counters start just short of their wrap, so that every program crosses it at once, and no mistake
-/// there can wait for the four-billionth request.
-const FIRST_SEQUENCE: u32 = u32::MAX - 99;
+/// A request's place in the order of its queue. It counts in the bytes of a slot, so that a mask makes it an
+/// offset, and it wraps.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Sequence(u32);
+
+impl Sequence {
+    const STEP: u32 = size_of::<Slot>() as u32;
+    /// Just short of the wrap, so that every program crosses it at once, and no mistake there can wait for the
+    /// hundred-millionth request.
+    const FIRST: Self = Self((100 * Self::STEP).wrapping_neg());
+
+    #[inline(always)]
+    fn plus(self, requests: u32) -> Self {
+        Self(self.0.wrapping_add(requests * Self::STEP))
+    }
+
+    #[inline(always)]
+    pub(crate) fn since(self, earlier: Self) -> u32 {
+        self.0.wrapping_sub(earlier.0) / Self::STEP
+    }
+
+    /// # Safety
+    /// `slots` and `mask` are those of one tracker, which outlives the result.
+    #[inline(always)]
+    unsafe fn slot(self, slots: NonNull<Slot>, mask: u32) -> NonNull<Slot> {
+        // SAFETY: the mask keeps the offset inside the slice.
+        unsafe { slots.byte_add((self.0 & mask) as usize) }
+    }
+}
 
 /// What is remembered of a request.
 pub(crate) struct Record {
     pub(crate) id: u64,
     pub(crate) buffer: Option<AnyBuffer>,
-
     pub(crate) operation: Operation,
 }
 
@@ -58,8 +85,6 @@ impl Record {
 struct Slot {
     request: UnsafeCell<MaybeUninit<(u64, Option<AnyBuffer>)>>,
     operation: UnsafeCell<Operation>,
-    /// One more than the sequence number of the request.
-    filled: AtomicU32,
     /// The position of its WQE, with [`NOT_PLAIN`] where the poller's fast path must pass it on.
     position: AtomicU32,
 }
@@ -77,14 +102,32 @@ impl Slot {
             unsafe { ((*self.request.get()).assume_init_read(), *self.operation.get()) };
         Record { id, buffer, operation }
     }
+
+    /// # Safety
+    /// The poller has taken this slot's last record. It will not look at the new one before `position` or the
+    /// head says so.
+    #[inline(always)]
+    unsafe fn fill(&self, record: Record, counter: u32) {
+        let position = counter | if record.is_for_window() { NOT_PLAIN } else { 0 };
+        // SAFETY: passed on to the caller.
+        unsafe {
+            (*self.request.get()).write((record.id, record.buffer));
+            *self.operation.get() = record.operation;
+        }
+        self.position.store(position, Ordering::Release);
+    }
 }
 
 const _: () = assert!(size_of::<Slot>() == 32);
 
-/// The side that both threads share. It has a cache line to itself, which the poster seldom reads.
+/// The [`Sequence`] of the next request. Only the poster writes it, and the poller seldom reads it.
+#[repr(align(128))]
+struct Head(AtomicU32);
+
+/// The side that both threads share. What the poller uses has a cache line to itself.
 #[repr(C, align(128))]
 pub(crate) struct Tracker {
-    /// The sequence number of the oldest request. Only the poller writes it.
+    /// The [`Sequence`] of the oldest request. Only the poller writes it.
     tail: AtomicU32,
     mask: u32,
     slots: Box<[Slot]>,
@@ -93,9 +136,10 @@ pub(crate) struct Tracker {
     pub(crate) owner: Arc<Owner>,
     /// Where the requests are instead, for the receives of a queue pair on a shared receive queue.
     pub(crate) shared: Option<Arc<SharedSlots>>,
+    head: Head,
 }
 
-// SAFETY: `filled` and `tail` hand each record from one thread to the other, with release and acquire.
+// SAFETY: `head`, `position` and `tail` hand each record from one thread to the other, with release and acquire.
 unsafe impl Sync for Tracker {}
 
 impl Tracker {
@@ -106,30 +150,24 @@ impl Tracker {
         shared: Option<Arc<SharedSlots>>,
     ) -> (Arc<Self>, Poster) {
         let count = depth.next_power_of_two();
+        let mask = (count - 1) * Sequence::STEP;
         let empty = |_| Slot {
             request: UnsafeCell::new(MaybeUninit::uninit()),
             operation: UnsafeCell::new(Operation::Send),
             position: AtomicU32::new(NOT_PLAIN),
-            filled: AtomicU32::new(FIRST_SEQUENCE),
         };
         let tracker = Arc::new(Self {
-            tail: AtomicU32::new(FIRST_SEQUENCE),
-            mask: count - 1,
+            tail: AtomicU32::new(Sequence::FIRST.0),
+            mask,
             slots: (0..count).map(empty).collect(),
             qp_number: owner.number,
             tag: owner.tag,
             owner: Arc::clone(owner),
             shared,
+            head: Head(AtomicU32::new(Sequence::FIRST.0)),
         });
         let slots = NonNull::from(&*tracker.slots).cast();
-        let poster = Poster {
-            slots,
-            mask: count - 1,
-            head: FIRST_SEQUENCE,
-            limit: FIRST_SEQUENCE,
-            depth,
-            tracker: Arc::clone(&tracker),
-        };
+        let poster = Poster { slots, mask, limit: Sequence::FIRST, depth, tracker: Arc::clone(&tracker) };
         (tracker, poster)
     }
 
@@ -139,8 +177,8 @@ impl Tracker {
     /// The caller is the only consumer until it has dropped the result.
     #[inline(always)]
     pub(crate) unsafe fn oldest(&self) -> Option<Oldest<'_>> {
-        let oldest = self.at_tail();
-        (oldest.slot.filled.load(Ordering::Acquire) == oldest.next_tail).then_some(oldest)
+        let (oldest, head) = (self.at_tail(), Sequence(self.head.0.load(Ordering::Acquire)));
+        (head.plus(1) != oldest.next_tail).then_some(oldest)
     }
 
     /// The oldest request, if its WQE is at `counter` and it needs no more than to be reported.
@@ -156,10 +194,10 @@ impl Tracker {
 
     #[inline(always)]
     fn at_tail(&self) -> Oldest<'_> {
-        let tail = self.tail.load(Ordering::Relaxed);
-        // SAFETY: the mask keeps the index inside the slice.
-        let slot = unsafe { self.slots.get_unchecked((tail & self.mask) as usize) };
-        Oldest { tracker: self, slot, next_tail: tail.wrapping_add(1) }
+        let tail = Sequence(self.tail.load(Ordering::Relaxed));
+        // SAFETY: both are this tracker's.
+        let slot = unsafe { tail.slot(NonNull::from(&*self.slots).cast(), self.mask).as_ref() };
+        Oldest { tracker: self, slot, next_tail: tail.plus(1) }
     }
 }
 
@@ -177,7 +215,7 @@ impl Drop for Tracker {
 pub(crate) struct Oldest<'a> {
     tracker: &'a Tracker,
     slot: &'a Slot,
-    next_tail: u32,
+    next_tail: Sequence,
 }
 
 impl Oldest<'_> {
@@ -192,7 +230,7 @@ impl Oldest<'_> {
     pub(crate) fn take(self) -> Record {
         // SAFETY: the slot is filled, and the poster leaves it alone until the tail has passed it.
         let record = unsafe { self.slot.read() };
-        self.tracker.tail.store(self.next_tail, Ordering::Release);
+        self.tracker.tail.store(self.next_tail.0, Ordering::Release);
         record
     }
 }
@@ -201,10 +239,8 @@ impl Oldest<'_> {
 pub(crate) struct Poster {
     slots: NonNull<Slot>,
     mask: u32,
-    /// The sequence number of the next request.
-    head: u32,
     /// The head at which the poster must leave its fast path.
-    limit: u32,
+    limit: Sequence,
     depth: u32,
     tracker: Arc<Tracker>,
 }
@@ -223,39 +259,74 @@ impl Poster {
         &self.tracker
     }
 
+    /// That of the next request.
+    #[inline(always)]
+    pub(crate) fn head(&self) -> Sequence {
+        Sequence(self.tracker.head.0.load(Ordering::Relaxed))
+    }
+
+    #[inline(always)]
+    fn set_head(&mut self, head: Sequence) {
+        self.tracker.head.0.store(head.0, Ordering::Release);
+    }
+
     /// How many more requests fit.
     #[inline]
     pub(crate) fn room(&self) -> u32 {
-        self.depth - self.head.wrapping_sub(self.tracker.tail.load(Ordering::Acquire))
+        self.depth - self.head().since(Sequence(self.tracker.tail.load(Ordering::Acquire)))
+    }
+
+    /// The next request's place, unless the fast path must be left.
+    #[inline(always)]
+    pub(crate) fn vacancy(&mut self) -> Option<Vacancy<'_>> {
+        let limit = self.limit;
+        Some(self.next()).filter(|next| next.sequence != limit)
+    }
+
+    #[inline(always)]
+    fn next(&mut self) -> Vacancy<'_> {
+        Vacancy { sequence: self.head(), head: &self.tracker.head, poster: self }
     }
 
     #[inline(always)]
     pub(crate) fn is_at_limit(&self) -> bool {
-        self.head == self.limit
+        self.head() == self.limit
     }
 
     /// Lets `count` requests through before the next look at the tail. 0 closes the fast path.
     #[inline]
     pub(crate) fn allow(&mut self, count: u32) {
-        self.limit = self.head.wrapping_add(count);
+        self.limit = self.head().plus(count);
     }
 
     /// # Safety
     /// There is [room](Self::room).
     #[inline(always)]
     pub(crate) unsafe fn push(&mut self, counter: WqeCounter, record: Record) {
-        let position = u32::from(counter.get()) | if record.is_for_window() { NOT_PLAIN } else { 0 };
-        // SAFETY: the mask keeps the index inside the slice.
-        let slot = unsafe { self.slots.add((self.head & self.mask) as usize).as_ref() };
-        let head = self.head.wrapping_add(1);
-        self.head = head;
-        // SAFETY: there is room, so the poller has taken this slot's last record and will not look at the
-        // new one before `position` or `filled` says so.
+        // SAFETY: passed on to the caller.
+        unsafe { self.next().fill(counter, record) }
+    }
+}
+
+/// The slot at the head.
+pub(crate) struct Vacancy<'a> {
+    poster: &'a Poster,
+    head: &'a Head,
+    sequence: Sequence,
+}
+
+impl Vacancy<'_> {
+    /// # Safety
+    /// There is [room](Poster::room).
+    #[inline(always)]
+    pub(crate) unsafe fn fill(self, counter: WqeCounter, record: Record) {
+        // SAFETY: the slots and the mask are those of the poster's tracker, and this slot is free.
         unsafe {
-            (*slot.request.get()).write((record.id, record.buffer));
-            *slot.operation.get() = record.operation;
-        }
-        slot.position.store(position, Ordering::Release);
-        slot.filled.store(head, Ordering::Release);
+            self.sequence
+                .slot(self.poster.slots, self.poster.mask)
+                .as_ref()
+                .fill(record, counter.get().into())
+        };
+        self.head.0.store(self.sequence.plus(1).0, Ordering::Release);
     }
 }

@@ -1,13 +1,14 @@
 //! Posting for a doorbell that something else rings, and taking back what was never rung.
 
 use crate::provider::QpRings;
+use crate::work::Sequence;
 use crate::{Completion, PostError, QueuePair, Refusal, Request, Source, Status, mlx5};
 
 /// A state of an mlx5 send queue and its accounting, which it can be [rewound](QueuePair::rewind) to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct SendMark {
     ring: mlx5::SendMark,
-    sequence: u32,
+    sequence: Sequence,
     owes_fence: bool,
 }
 
@@ -21,7 +22,7 @@ impl SendMark {
     /// How many requests were posted between `earlier` and this mark.
     #[inline]
     pub fn requests_since(self, earlier: Self) -> u32 {
-        self.sequence.wrapping_sub(earlier.sequence)
+        self.sequence.since(earlier.sequence)
     }
 }
 
