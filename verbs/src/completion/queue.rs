@@ -121,22 +121,10 @@ impl CompletionQueue {
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
         if let CqRing::Mlx5(ring) = &mut self.ring {
-            match ring.classify() {
-                Next::PlainSuccess { cqe, opcode } => {
-                    // SAFETY: the CQE is consumed only after the last use of the tracker, whose consumer is
-                    // this queue.
-                    if let Some(tracker) = unsafe { self.table.tracker_for(cqe, opcode) }
-                        // SAFETY: as above, and the device has reported the counter.
-                        && let Some(oldest) = unsafe { tracker.oldest_at(cqe.counter()) }
-                    {
-                        let completion = Completion::succeeded(oldest.take(), tracker, cqe);
-                        // SAFETY: the entry has been seen.
-                        unsafe { ring.consume() };
-                        return Some(completion);
-                    }
-                }
-                Next::Nothing if !ring.idle() || ring.peek().is_none() => return None,
-                _ => {}
+            match take_plain(ring, &self.table) {
+                Ok(completion) => return Some(completion),
+                Err(NotPlain::Nothing) if !ring.idle() || ring.peek().is_none() => return None,
+                Err(_) => {}
             }
         }
         self.poll_in_general();
@@ -154,6 +142,10 @@ impl CompletionQueue {
     #[cold]
     #[inline(never)]
     fn poll_in_general(&mut self) {
+        // A software device writes most of its entries during a poll that has found none.
+        if let CqRing::Mlx5(ring) = &mut self.ring {
+            self.found = take_plain(ring, &self.table).ok();
+        }
         while self.found.is_none() && self.step() {}
     }
 
@@ -243,6 +235,30 @@ impl CompletionQueue {
             CqRing::Rxe(_) => None,
         }
     }
+}
+
+/// Why the poller's fast path has nothing to report.
+enum NotPlain {
+    Nothing,
+    Other,
+}
+
+/// Takes the next entry if it is a plain success that completes the oldest request of its work queue.
+#[inline(always)]
+fn take_plain(ring: &mut mlx5::CompletionQueue, table: &Table) -> std::result::Result<Completion, NotPlain> {
+    let (cqe, opcode) = match ring.classify() {
+        Next::PlainSuccess { cqe, opcode } => (cqe, opcode),
+        Next::Nothing => return Err(NotPlain::Nothing),
+        Next::Other => return Err(NotPlain::Other),
+    };
+    // SAFETY: the CQE is consumed only after the last use of the tracker, whose consumer is this queue.
+    let tracker = unsafe { table.tracker_for(cqe, opcode) }.ok_or(NotPlain::Other)?;
+    // SAFETY: as above, and the device has reported the counter.
+    let oldest = unsafe { tracker.oldest_at(cqe.counter()) }.ok_or(NotPlain::Other)?;
+    let completion = Completion::succeeded(oldest.take(), tracker, cqe);
+    // SAFETY: the entry has been seen.
+    unsafe { ring.consume() };
+    Ok(completion)
 }
 
 impl AsRef<CqHandle> for CompletionQueue {

@@ -30,7 +30,7 @@ impl QueuePair {
             && self.process.is_current()
             && let [segment] = into.segments()
             && !segment.is_empty()
-            && let Some(vacancy) = self.receives.vacancy()
+            && let Some(vacancy) = self.receives.renewed_vacancy(|| self.state >= QpState::Init)
             && into.check(&self.receive_limits).and(into.check_as_sink(&self.receive_limits)).is_ok()
         {
             // SAFETY: as in `post_receive_in_general`.

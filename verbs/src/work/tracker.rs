@@ -283,6 +283,23 @@ impl Poster {
         Some(self.next()).filter(|next| next.sequence != limit)
     }
 
+    /// As [`vacancy`](Self::vacancy), but at the limit it looks at the tail, if `may_renew`. A queue that is kept
+    /// full, as receive queues are, is at its limit every time.
+    #[inline(always)]
+    pub(crate) fn renewed_vacancy(&mut self, may_renew: impl FnOnce() -> bool) -> Option<Vacancy<'_>> {
+        let (head, sequence) = (&self.tracker.head, self.head());
+        if sequence == self.limit {
+            if !may_renew() {
+                return None;
+            }
+            self.limit = Sequence(self.tracker.tail.load(Ordering::Acquire)).plus(self.depth);
+            if sequence == self.limit {
+                return None;
+            }
+        }
+        Some(Vacancy { poster: self, head, sequence })
+    }
+
     #[inline(always)]
     fn next(&mut self) -> Vacancy<'_> {
         Vacancy { sequence: self.head(), head: &self.tracker.head, poster: self }
