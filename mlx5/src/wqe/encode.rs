@@ -46,6 +46,34 @@ pub enum Data<'a> {
     InlinePieces(&'a [&'a [u8]]),
 }
 
+/// Puts an inline segment of at least one byte into `words`, which are zero and have room for it.
+///
+/// It shifts overlapping loads. Where the length is not a constant, a copy would be a call, whose stores the CPU
+/// could not forward to the loads that follow.
+#[inline(always)]
+fn pack_inline(bytes: &[u8], words: &mut [u64]) {
+    let (len, header) = (bytes.len(), u64::from(u32::from_le_bytes(inline_header(bytes.len()))));
+    if let (Some(&first), Some(&last)) = (bytes.first_chunk(), bytes.last_chunk()) {
+        words[0] = header | u64::from_le_bytes(first) << 32;
+        for (index, word) in words.iter_mut().enumerate().skip(1) {
+            let rest = bytes.get(8 * index - INLINE_HEADER_BYTES..).unwrap_or_default();
+            *word = match rest.first_chunk() {
+                Some(&whole) => u64::from_le_bytes(whole),
+                None if rest.is_empty() => break,
+                None => u64::from_le_bytes(last) >> (8 * (8 - rest.len())),
+            };
+        }
+        return;
+    }
+    let all = if let (Some(&first), Some(&last)) = (bytes.first_chunk(), bytes.last_chunk()) {
+        u64::from(u32::from_le_bytes(first)) | u64::from(u32::from_le_bytes(last)) << (8 * (len - 4))
+    } else {
+        let byte = |at: usize| u64::from(bytes[at]) << (8 * at);
+        byte(0) | byte(len / 2) | byte(len - 1)
+    };
+    (words[0], words[1]) = (header | all << 32, all >> 32);
+}
+
 /// What a WQE's place adds to the first word of its control segment.
 #[inline(always)]
 pub(crate) fn stamp(counter: WqeCounter, queue: u64) -> u64 {
@@ -90,9 +118,7 @@ impl Request {
             }
             Data::Inline([]) => 0,
             Data::Inline(bytes) if INLINE_HEADER_BYTES + bytes.len() <= size_of_val(room) => {
-                let (length, payload) = room.as_mut_bytes().split_at_mut(INLINE_HEADER_BYTES);
-                length.copy_from_slice(&inline_header(bytes.len()));
-                payload[..bytes.len()].copy_from_slice(bytes);
+                pack_inline(bytes, room.as_flattened_mut());
                 (INLINE_HEADER_BYTES + bytes.len()).div_ceil(UNIT_BYTES)
             }
             _ => return None,
