@@ -69,8 +69,12 @@ impl Registry {
     /// Half the range of a WQE counter, beyond which two requests could not be ordered.
     pub(crate) const MAX_DEPTH: u32 = 1 << 15;
 
+    /// Where the table begins in its page. Doorbell records begin at a page's start, and a load that shares its
+    /// low twelve address bits with a recent store has to wait for it.
+    const OFFSET: usize = 0x600;
+
     pub(crate) fn new() -> Result<Self> {
-        let entries = Mapping::anonymous(Self::CAPACITY * size_of::<Entry>())?;
+        let entries = Mapping::anonymous(Self::OFFSET + Self::CAPACITY * size_of::<Entry>())?;
         // A forked child finds no tracker, which takes it off the poller's fast path at no cost to the parent.
         // Where an emulator lacks this advice, a child may take its own copies of completions that were waiting.
         // SAFETY: the advice changes nothing in this process, and all zeros is an empty table.
@@ -80,7 +84,7 @@ impl Registry {
 
     /// A view of the entries, which must not outlive the registry.
     pub(crate) fn table(&self) -> Table {
-        Table(self.entries.start().cast())
+        Table(self.entries.at(Self::OFFSET).cast())
     }
 
     pub(crate) fn owner(&self, index: u16) -> Option<Arc<Owner>> {
