@@ -101,7 +101,7 @@ fn defect_11_nothing_is_written_once_a_region_or_a_queue_is_gone() {
         let (ticket, region) = (target.rq_create().unwrap(), memory.region);
         let mut initiator = Initiator::connect_with(&stage.device, &ticket, &patient()).unwrap();
         let writer = thread::spawn(move || {
-            let (long, short) = ([1; 700_000], [2; 9]);
+            let (long, short) = (vec![1; 700_000], [2; 9]);
             loop {
                 initiator.scatter(&[Piece::new(&region, 0, &long), Piece::new(&region, 800_000, &short)])?;
                 initiator.start_flush()?;

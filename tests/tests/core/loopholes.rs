@@ -123,7 +123,7 @@ fn a_panic_in_the_owner_of_device_memory_does_not_hand_old_entries_to_a_new_queu
     drop((srq, first));
     assert!(cq.poll().is_some());
     second.post_receive(1, ())?;
-    device_side.complete(Opcode::Received, 1, 0);
+    device_side.complete(Opcode::Received, 0x100, 0);
     let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(second)));
 
     let mut successors = [device.queue_pair(&cq, &options)?, device.queue_pair(&cq, &options)?];
