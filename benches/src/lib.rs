@@ -3,13 +3,17 @@
 //! Each [`Case`] is a loop that builds its requests, checks their results and keeps their ids, as a program
 //! would. The device's side, which writes the CQEs, runs outside the measured part.
 
+// A link to the file in `tests`: `cargo package --workspace` admits no dependency on an unpublished crate.
+pub mod null;
+
 use std::collections::VecDeque;
 use std::hint::black_box;
 
 use bareverbs::mlx5::cqe::Opcode;
 use bareverbs::mlx5::wqe::{self, Data, RemoteAddress, flag};
 use bareverbs::{Buffer, CompletionQueue, QpOptions, QueuePair, RemoteBuffer, Request};
-use bareverbs_tests::null::{CqWriter, NullDevice};
+
+use self::null::{CqWriter, NullDevice};
 
 /// How many requests one round of a case posts or polls.
 pub const ROUND: usize = 256;

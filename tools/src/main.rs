@@ -7,16 +7,19 @@ mod devices;
 mod doctor;
 mod rdmo_worker;
 mod selftest;
+#[cfg(feature = "soft")]
 mod softnic;
 mod text;
 mod trace;
 mod units;
 
+use std::io::Write;
 use std::process::ExitCode;
 use std::{fmt, io};
 
 use bareverbs::Device;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
 /// RDMA with nothing underneath but the kernel.
 #[derive(Parser)]
@@ -68,6 +71,7 @@ enum Command {
     /// Run the RDMO worker, which appends and scatters to the memory of targets
     RdmoWorker(rdmo_worker::Args),
     /// Run the software ConnectX
+    #[cfg(feature = "soft")]
     #[command(subcommand)]
     Softnic(softnic::Command),
     /// Check the host's set-up, and say how to mend it
@@ -79,6 +83,13 @@ enum Command {
     Decode(decode::Arguments),
     /// Print what a program recorded under BAREVERBS_TRACE, or export a timeline
     Trace(trace::Arguments),
+    /// Print the script that completes this command's arguments in a shell
+    ///
+    /// For bash: source <(bareverbs completions bash)
+    Completions {
+        /// The shell
+        shell: Shell,
+    },
 }
 
 /// A mistake on the command line that the parser cannot see. The status is 2.
@@ -100,8 +111,10 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench::run(&common, *arguments),
         Command::Selftest(args) => selftest::run(&common, &args),
         Command::RdmoWorker(args) => rdmo_worker::run(&common, &args),
+        #[cfg(feature = "soft")]
         Command::Softnic(command) => softnic::run(command),
         Command::Trace(arguments) => trace::run(&common, &arguments),
+        Command::Completions { shell } => print_completions(shell),
         Command::Doctor => doctor::run(&common),
         Command::Counters(arguments) => counters::run(&common, &arguments),
         Command::Decode(arguments) => decode::run(&common, &arguments),
@@ -115,6 +128,13 @@ fn main() -> ExitCode {
             if error.is::<Usage>() { ExitCode::from(2) } else { ExitCode::FAILURE }
         }
     }
+}
+
+fn print_completions(shell: Shell) -> anyhow::Result<()> {
+    // The generator panics if it cannot write, as into a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "bareverbs", &mut script);
+    Ok(io::stdout().write_all(&script)?)
 }
 
 fn is_broken_pipe(error: &anyhow::Error) -> bool {

@@ -2,6 +2,7 @@
 
 mod bench;
 mod bench_failures;
+mod contract;
 mod decode;
 mod doctor;
 mod rdmo;
