@@ -8,6 +8,7 @@ mod features;
 mod fork;
 mod formats;
 mod loopholes;
+mod manual;
 mod memory;
 mod ownership;
 mod processes;
