@@ -134,7 +134,7 @@ impl Log {
         self.note(call, invoke_write::CORE_IN)?;
         match call.constant(invoke_write::WRITE_CMD)? as u32 {
             write_command::EX_QUERY_DEVICE => {
-                let odp_caps = [abi::odp_capability::SUPPORT, 0, 0, 0, 0, 0];
+                let odp_caps = [abi::odp_capability::SUPPORT, 0, u32::MAX, 0, 0, 0];
                 call.output(
                     invoke_write::CORE_OUT,
                     &abi::ExDeviceAttributes { base: attributes(), odp_caps, ..Default::default() },

@@ -6,6 +6,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use bareverbs_mlx5::abi::{self as mlx5, library_capability};
 use bareverbs_mlx5::devx;
 use bareverbs_uverbs::abi::ioctl::{driver, get_context, invoke_write, query_gid_table, query_port};
+use bareverbs_uverbs::abi::verbs::odp_operation::{READ, RECV, SEND, WRITE};
 use bareverbs_uverbs::abi::verbs::{self as abi, port_flag};
 use bareverbs_uverbs::{Call, GidKind, LinkLayer, Mtu, PortState};
 use zerocopy::IntoBytes;
@@ -109,7 +110,7 @@ impl Context {
             response_length: response_length as u32,
             timestamp_mask: u64::MAX >> 1,
             hca_core_clock: CLOCK_KHZ,
-            odp_caps: [abi::odp_capability::SUPPORT, 0, 0, 0, 0, 0],
+            odp_caps: [abi::odp_capability::SUPPORT, 0, SEND | RECV | WRITE | READ, 0, 0, 0],
             ..Default::default()
         };
         call.output(invoke_write::CORE_OUT, &attributes.as_bytes()[..response_length])

@@ -31,6 +31,9 @@ crate::abi_numbers! {
     mw_type: u8 { TYPE_2 = 2 }
     /// `IB_ODP_*`: bits of the first word of [`ExDeviceAttributes::odp_caps`].
     odp_capability: u32 { SUPPORT = 1 }
+    /// `IB_ODP_SUPPORT_*`: the operations that may fault, in the words of [`ExDeviceAttributes::odp_caps`] for RC, UC
+    /// and UD, which begin with the third.
+    odp_operation: u32 { SEND = 1, RECV = 1 << 1, WRITE = 1 << 2, READ = 1 << 3 }
     /// `IB_QP_*`: the fields of [`ModifyQp`] that a request sets.
     qp_mask: u32 {
         STATE = 1, CUR_STATE = 1 << 1, ACCESS_FLAGS = 1 << 3, PKEY_INDEX = 1 << 4, PORT = 1 << 5, QKEY = 1 << 6,

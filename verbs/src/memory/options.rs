@@ -1,7 +1,7 @@
 //! Where allocated memory lies, and how it is registered.
 
 use bareverbs_uverbs::Mapping;
-use bareverbs_uverbs::abi::verbs::{access, odp_capability};
+use bareverbs_uverbs::abi::verbs::{access, odp_capability, odp_operation};
 
 use crate::options::options;
 use crate::{Device, Error, ErrorKind, Result};
@@ -36,10 +36,23 @@ options! {
     }
 }
 
+/// Whether every transfer of a reliable connection may fault pages in. A device can have paging for less than that.
+fn pages_on_demand(device: &Device) -> Result<bool> {
+    use odp_operation::{READ, RECV, SEND, WRITE};
+    const TRANSFERS: u32 = SEND | RECV | WRITE | READ;
+    let [general, _, reliable, ..] = device.uverbs().query_device()?.odp_caps;
+    Ok(general & odp_capability::SUPPORT != 0 && reliable & TRANSFERS == TRANSFERS)
+}
+
 impl MemoryOptions {
     /// The kernel's access flags for these options.
     pub(super) fn modes(&self, device: &Device) -> Result<u32> {
-        if self.on_demand && device.uverbs().query_device()?.odp_caps[0] & odp_capability::SUPPORT == 0 {
+        if self.on_demand && device.mlx5().is_none() {
+            // Seen on Linux 7.3: a transfer that begins within a page is copied to or from that page's start.
+            let problem = "Soft-RoCE's on-demand paging is absent or misplaces data, so it is not used";
+            return Err(device.error(ErrorKind::Unsupported, problem));
+        }
+        if self.on_demand && !pages_on_demand(device)? {
             return Err(
                 device.error(ErrorKind::Unsupported, "the device or the kernel has no on-demand paging")
             );

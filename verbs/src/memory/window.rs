@@ -4,7 +4,9 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::{fmt, mem};
 
-use bareverbs_uverbs::Object;
+use bareverbs_mlx5::wqe::DataSegment;
+use bareverbs_uverbs::abi::verbs::access;
+use bareverbs_uverbs::{Object, Region};
 
 use super::WindowKeys;
 use crate::{AnyBuffer, Device, Error, Held, Refusal, Result, lock};
@@ -14,8 +16,8 @@ use crate::{AnyBuffer, Device, Error, Held, Refusal, Result, lock};
 ///
 /// Either this side [invalidates](crate::QueuePair::post_invalidate) it, or the peer does with a
 /// [send](crate::Request::send_with_invalidate), but never both. Once that completion has been polled,
-/// [`release`](Self::release) gives the buffer back, and the window can be bound again. Neither step enters the
-/// kernel. Dropping a window destroys it, and only then frees its buffer.
+/// [`release`](Self::release) gives the buffer back, and the window can be bound again. On mlx5 neither step
+/// enters the kernel. Dropping a window destroys it, and only then frees its buffer.
 ///
 /// ```no_run
 /// # use bareverbs::{Access, Buffer, CompletionQueue, Descriptor, QueuePair, Request};
@@ -32,8 +34,16 @@ use crate::{AnyBuffer, Device, Error, Held, Refusal, Result, lock};
 pub struct Window {
     core: Arc<Core>,
     key: u32,
-    /// The buffer, and the number of the queue pair that it is open to.
-    bound: Option<(AnyBuffer, u32)>,
+    bound: Option<Bound>,
+}
+
+/// What a window owns from its bind on. The region goes before the buffer.
+struct Bound {
+    /// See [`Window::confine`].
+    _region: Option<Region>,
+    buffer: AnyBuffer,
+    /// The queue pair to whose peer it is open.
+    qp_number: u32,
 }
 
 /// What requests in flight keep alive. Were the window destroyed under them, they could change whichever key
@@ -44,7 +54,7 @@ struct Core {
     /// One of [`invalidation`].
     invalidation: AtomicU8,
     /// The buffer of a window that has been dropped.
-    orphan: Mutex<Option<AnyBuffer>>,
+    orphan: Mutex<Option<Bound>>,
     device: Device,
 }
 
@@ -89,13 +99,13 @@ impl Window {
 
     /// Takes the buffer back, if it is a `B` and the window is no longer [open](Self::is_open).
     pub fn release<B: Held>(&mut self) -> Option<B> {
-        self.bound.as_ref().filter(|(buffer, _)| buffer.is::<B>())?;
+        self.bound.as_ref().filter(|bound| bound.buffer.is::<B>())?;
         self.release_any()?.downcast().ok()
     }
 
     /// Takes the buffer back, of whichever kind, if the window is no longer [open](Self::is_open).
     pub fn release_any(&mut self) -> Option<AnyBuffer> {
-        if self.is_open() { None } else { self.bound.take().map(|(buffer, _)| buffer) }
+        if self.is_open() { None } else { self.bound.take().map(|bound| bound.buffer) }
     }
 
     /// Destroys the window, open or not, and returns its buffer. That is the way to it after a failure.
@@ -104,7 +114,7 @@ impl Window {
     /// covered by a later completion, or has gone with a reset or the drop of its queue pair.
     pub fn close(mut self) -> Result<Option<AnyBuffer>, Self> {
         match Arc::get_mut(&mut self.core).map(|core| core.object.destroy()) {
-            Some(Ok(())) => Ok(self.bound.take().map(|(buffer, _)| buffer)),
+            Some(Ok(())) => Ok(self.bound.take().map(|bound| bound.buffer)),
             _ => Err(self),
         }
     }
@@ -126,11 +136,11 @@ impl Window {
 
     pub(crate) fn check_invalidate(&self, device: &Device, qp_number: u32) -> Result<(), Refusal> {
         self.check_domain(device)?;
-        match self.bound {
+        match &self.bound {
             _ if self.core.invalidation.load(Ordering::Acquire) == invalidation::IN_FLIGHT => {
                 Err(Refusal::window("the window is being invalidated already"))
             }
-            Some((_, number)) if self.is_open() && number == qp_number => Ok(()),
+            Some(bound) if self.is_open() && bound.qp_number == qp_number => Ok(()),
             _ => Err(Refusal::window("the window is not open to this queue pair's peer")),
         }
     }
@@ -142,12 +152,37 @@ impl Window {
         }
     }
 
+    /// Soft-RoCE checks a peer's request against the range of the window's region, and not against the window's
+    /// own. So there each bind gets a region that ends where `memory` does.
+    ///
+    /// # Safety
+    /// The region is dropped, or passed to [`begin_bind`](Self::begin_bind) with the buffer of `memory`.
+    pub(crate) unsafe fn confine(&self, memory: &DataSegment) -> Result<Option<Region>, Refusal> {
+        let device = &self.core.device;
+        if device.mlx5().is_some() {
+            return Ok(None);
+        }
+        let (address, len) = (memory.address.get(), memory.len.get().into());
+        // SAFETY: the buffer outlives the region, which by itself opens nothing.
+        let region = unsafe {
+            device.uverbs().register(&device.domain, address, len, access::LOCAL_WRITE | access::MW_BIND)
+        };
+        region.map(Some).map_err(|_| {
+            Refusal::window("Soft-RoCE cannot register the window's range once more; check `ulimit -l`")
+        })
+    }
+
     /// Takes `buffer` and the next key, for a bind that is certain to be posted.
-    pub(crate) fn begin_bind(&mut self, buffer: AnyBuffer, qp_number: u32) -> WindowHold {
+    pub(crate) fn begin_bind(
+        &mut self,
+        buffer: AnyBuffer,
+        region: Option<Region>,
+        qp_number: u32,
+    ) -> WindowHold {
         self.key = self.keys().successor(self.key);
         self.keys().note_bind(self.key);
         self.core.invalidation.store(invalidation::NONE, Ordering::Relaxed);
-        self.bound = Some((buffer, qp_number));
+        self.bound = Some(Bound { _region: region, buffer, qp_number });
         WindowHold(Arc::clone(&self.core))
     }
 
@@ -164,8 +199,8 @@ impl Window {
 impl Drop for Window {
     fn drop(&mut self) {
         match self.bound.take() {
-            Some((buffer, _)) if self.core.object.context().process().is_current() => {
-                *lock(&self.core.orphan) = Some(buffer);
+            Some(bound) if self.core.object.context().process().is_current() => {
+                *lock(&self.core.orphan) = Some(bound);
             }
             // In a child, the window stays open in the parent, and the lock's holder may no longer exist.
             bound => mem::forget(bound),

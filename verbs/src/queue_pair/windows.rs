@@ -21,7 +21,7 @@ impl QueuePair {
         buffer: B,
         rights: Access,
     ) -> Result<RemoteBuffer, PostError<B>> {
-        let (id, memory, key) = (id.into(), *buffer.span().segment(), window.rkey());
+        let (id, mut memory, key) = (id.into(), *buffer.span().segment(), window.rkey());
         let admitted = if memory.is_empty() {
             Err(Refusal::window("a window opens at least 1 byte and less than 2 GiB"))
         } else if !B::WRITABLE && rights.intersects(Access::WRITE | Access::ATOMIC) {
@@ -31,14 +31,21 @@ impl QueuePair {
         {
             Err(foreign)
         } else {
-            window.check_bind(&self.device).and_then(|()| self.admit_key_change(id.is_some()))
+            window.check_bind(&self.device).and_then(|()| {
+                // SAFETY: unless the request is refused, the region goes to the window with `buffer`.
+                let region = unsafe { window.confine(&memory) }?;
+                Ok((region, self.admit_key_change(id.is_some())?))
+            })
         };
-        let flags = match admitted {
-            Ok(flags) => flags,
+        let (region, flags) = match admitted {
+            Ok(admitted) => admitted,
             Err(refusal) => return Err(PostError::new(refusal, buffer)),
         };
         let range = buffer.span().remote(key);
-        let hold = window.begin_bind(AnyBuffer::new(buffer), self.number());
+        if let Some(region) = &region {
+            memory.lkey.set(region.lkey);
+        }
+        let hold = window.begin_bind(AnyBuffer::new(buffer), region, self.number());
         let change = KeyChange::Bind { key, variant: window.rkey() as u8, memory, rights: rights.bits() };
         // SAFETY: the request has been admitted, and the window keeps the buffer until it is invalid.
         unsafe { self.change_key(id.unwrap_or(0), &change, flags, hold) };

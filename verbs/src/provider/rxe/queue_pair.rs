@@ -174,6 +174,9 @@ impl QueuePair {
 
     /// The kernel empties both rings itself.
     pub(crate) fn reset(&mut self) -> uverbs::Result<()> {
+        // The kernel sets the state first, and then waits for its tasks. One that was just failing the queue pair
+        // sets the state back to ERROR, and only a second reset is certain to stand.
+        self.object.context().reset_qp(&self.object)?;
         self.object.context().reset_qp(&self.object)
     }
 }
