@@ -53,7 +53,7 @@ impl Qp {
     ) -> Result<(), Violation> {
         let (qp, counter) = (self.number, control.counter());
         if self.state < QpState::ReadyToSend || self.config.send_blocks == 0 {
-            return if self.faults.removed {
+            return if self.faults.removed || self.config.managed_sends {
                 Ok(())
             } else {
                 Err(Violation::EarlyDoorbell { qp, state: self.state })

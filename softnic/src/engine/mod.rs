@@ -196,7 +196,7 @@ impl<H: Host> Engine<H> {
     }
 
     /// Creates a queue pair, or a DC target, in the RESET state.
-    pub fn create_qp(&mut self, number: u32, config: QpConfig) -> Result<(), Refused> {
+    pub fn create_qp(&mut self, number: u32, mut config: QpConfig) -> Result<(), Refused> {
         let core = &mut self.core;
         if let Receives::Own { entries, .. } = config.receives
             && !entries.is_power_of_two()
@@ -207,6 +207,9 @@ impl<H: Host> Engine<H> {
         let srq_exists = config.srq().is_none_or(|srq| core.srqs.get(srq).is_some());
         if !srq_exists || !config.cqs().all(|cq| core.cqs.get(cq).is_some()) {
             return Err(Refused::Missing);
+        }
+        if config.managed_sends {
+            config.send_blocks = 0;
         }
         self.qps.add(number, Qp::new(number, config.clone()))?;
         core.count_users(&config, 1);

@@ -81,6 +81,8 @@ pub struct QpConfig {
     pub record: u64,
     /// The number of blocks in the send ring: a power of two, or 0.
     pub send_blocks: u32,
+    /// Whether its sends wait for an ENABLE. The engine has none, so it never looks at such a ring.
+    pub managed_sends: bool,
     /// Where its receives come from.
     pub receives: Receives,
     /// Where sends complete. It is ignored without a send ring.
@@ -110,6 +112,7 @@ impl QpConfig {
             rings: Area::Contiguous(0),
             record: 0,
             send_blocks: 0,
+            managed_sends: false,
             receives: Receives::None,
             send_cq: 0,
             receive_cq: 0,

@@ -29,6 +29,8 @@ const LIMITS: Values = &[
     (general::LOG_MAX_UCTX, 15),
     (general::LOG_MAX_UMEM, 20),
     (general::LOG_MAX_MSG, 30),
+    // Sets of counters, without which the driver has no `hw_counters`.
+    (general::MAX_QP_CNT, 255),
     (general::LOG_MAX_RA_REQ_QP, 4),
     (general::LOG_MAX_RA_RES_QP, 4),
     (general::LOG_MAX_RA_REQ_DC, 4),
@@ -63,6 +65,8 @@ const FEATURES: Values = &[
     (general::DC_REQ_SCAT_DATA_CQE, 1),
     // Memory windows.
     (general::IMAICL, 1),
+    // The driver registers a dma-buf only if there is paging. Its own page of capabilities grants it to no transport.
+    (general::PG, 1),
     (general::RELAXED_ORDERING_WRITE, 1),
     (general::RELAXED_ORDERING_READ, 1),
 ];
@@ -93,6 +97,7 @@ const OFFLOADS: Values = &[
     (ethernet::RSS_IND_TBL_CAP, 8),
 ];
 
+const PAGING_PAGE: u16 = 2;
 const FLOW_TABLE_PAGE: u16 = 7;
 const FLOW_TABLES: Values = &[
     (Field::new("nic_receive.ft_support", 0x280, 1), 1),
@@ -129,6 +134,7 @@ pub(super) fn query(link: LinkLayer, command: &Mailbox, reply: &mut Mailbox) -> 
     let lists: &[Values] = match (command.get(command::OP_MOD) as u16 >> 1, link == LinkLayer::Ethernet) {
         (GENERAL, false) => &[LIMITS, FEATURES, INFINIBAND],
         (GENERAL, true) => &[LIMITS, FEATURES, ETHERNET],
+        (PAGING_PAGE, _) => &[],
         (ATOMIC, _) => &[ATOMICS],
         (OFFLOAD_PAGE, true) => &[OFFLOADS],
         (ROCE_PAGE, true) => &[ROCE],

@@ -72,7 +72,6 @@ impl Identity {
                     (hca_vport::CAP_MASK1, HAS_CONNECTION_MANAGER),
                     (hca_vport::CAP_MASK1_FIELD_SELECT, HAS_CONNECTION_MANAGER),
                     (hca_vport::LID, lid),
-                    (hca_vport::SM_LID, lid),
                 ]);
             }
             (Opcode::QUERY_HCA_VPORT_PKEY, _) => {

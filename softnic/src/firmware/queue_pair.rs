@@ -37,6 +37,7 @@ impl<H: Host> Job<'_, H> {
             rings: self.ring(&Placement::QP, (receive_bytes + send_blocks as usize * BLOCK_BYTES) as u64)?,
             record: self.record(&Placement::QP)?,
             send_blocks,
+            managed_sends: command.has(qp::CD_SLAVE_SEND),
             receives,
             reserved_lkey: command.has(qp::RLKY).then_some(RESERVED_LKEY),
             scatter_receives: command.has(qp::CS_RES),

@@ -34,6 +34,7 @@ pub(super) struct Creation {
     capacities: abi::QpCapacities,
     kind: u64,
     signal_all: bool,
+    managed_sends: bool,
 }
 
 impl Context {
@@ -50,6 +51,7 @@ impl Context {
             capacities,
             kind: call.constant(create_qp::TYPE)?,
             signal_all: flags != 0,
+            managed_sends: false,
         })?;
         call.output(create_qp::RESP_CAP, &capacities)?;
         call.output(create_qp::RESP_QP_NUM, &number)?;
@@ -57,11 +59,12 @@ impl Context {
     }
 
     /// A cross-channel queue pair works as any other until a WQE waits or enables, which the engine refuses by
-    /// name. Nothing could ever start a managed queue, so that is refused here.
+    /// name.
     pub(super) fn create_qp_by_write(&mut self, call: &mut Call<'_>) -> io::Result<()> {
+        use qp_create_flag::{CROSS_CHANNEL, MANAGED_RECV, MANAGED_SEND};
         let request: abi::ExCreateQp = core_request(call)?;
         require(request.comp_mask == 0 && request.reserved == 0)?;
-        if request.create_flags & !qp_create_flag::CROSS_CHANNEL != 0 {
+        if request.create_flags & !(CROSS_CHANNEL | MANAGED_SEND | MANAGED_RECV) != 0 {
             return errno(libc::EOPNOTSUPP);
         }
         let abi::ExCreateQp { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data, .. } =
@@ -80,6 +83,7 @@ impl Context {
             },
             kind: request.qp_type.into(),
             signal_all: request.sq_sig_all != 0,
+            managed_sends: request.create_flags & MANAGED_SEND != 0,
         })?;
         let base = abi::CreateQpResponse {
             qp_handle,
@@ -144,6 +148,7 @@ impl Context {
             rings: Area::Contiguous(private.buf_addr),
             record: private.db_addr,
             send_blocks: private.sq_wqe_count,
+            managed_sends: creation.managed_sends,
             receives,
             send_cq: self.cq(parents[1])?,
             receive_cq: self.cq(parents[2])?,

@@ -182,9 +182,13 @@ fn cross_channel(device: &Device) -> Outcome {
 fn managed_queues(device: &Device) -> Outcome {
     let (mut a, _b, target) =
         rig(device, &QpOptions::new().cross_channel(true).managed_sends(true).managed_receives(true))?;
+    let (send, cq) = raw(&mut a)?;
     // SAFETY: the ring is empty, and the data is inline.
-    unsafe { raw(&mut a)?.0.stage(&signalled_write(&target, 0), Data::Inline(&[1])) };
-    a.cq.silence()
+    unsafe { send.post(&signalled_write(&target, 0), Data::Inline(&[1])) };
+    std::thread::sleep(SILENCE);
+    cq.idle();
+    ensure!(cq.poll().is_none(), "a send that nothing has enabled has completed");
+    same_bytes("the target", &contents(&target)?[..1], &[0])
 }
 
 /// Three laps of entries that nobody polls fail nothing.
