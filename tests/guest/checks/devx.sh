@@ -1,5 +1,6 @@
 # Firmware commands from user space, through the real kernel.
 # devices: pci-roce pci-ib
+# kernels: 6.12
 # programs: devx
 
 devx "$BAREVERBS_DEVICE" > example.out

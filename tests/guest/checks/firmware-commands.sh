@@ -13,7 +13,7 @@ fields_of() {
 
 # compare THEIRS OURS: the differences must be exactly those on standard input. The model logs no field that is 0.
 compare() {
-    grep '^[A-Z]' | sort > justified
+    grep '^[A-Z0-9]' | sort > justified
     awk '{ field = $1 " " $2; fields[field]; if (NR == FNR) theirs[field] = $3; else ours[field] = $3 }
         END {
             for (field in fields)
@@ -29,6 +29,10 @@ fields_of libibverbs_peer "$GID_INDEX" > theirs
 fields_of bareverbs_peer > ours
 expect '^RTR2RTS_QP/QP1 qp.next_send_psn 0xfffffa$' theirs ours
 compare theirs ours <<'END'
+# libmlx5 reads the general capabilities when it opens a device. We read them when `Devx::capabilities` is called.
+QUERY_HCA_CAP/- op_mod libmlx5=0x1 ours=0
+QUERY_HCA_CAP/- status libmlx5=OK ours=0
+
 # libmlx5 turns scatter to CQE on, and copies small messages out of the CQE while it polls. We leave that to
 # `QpOptions::scatter_to_cqe`, since the CPU cannot write every kind of memory.
 CREATE_QP/QP1 qp.cs_res libmlx5=0x1 ours=0
@@ -41,4 +45,23 @@ fields_of libibverbs_objects "$GID_INDEX" > theirs
 fields_of bareverbs_objects > ours
 expect '^CREATE_DCT/DCT1 status OK$' theirs ours
 compare theirs ours <<'END'
+# libmlx5 reads the general capabilities when it opens a device. We read them when `Devx::capabilities` is called.
+QUERY_HCA_CAP/- op_mod libmlx5=0x1 ours=0
+QUERY_HCA_CAP/- status libmlx5=OK ours=0
+
+# The user index is the provider's own name for a queue pair, which CQEs repeat. Ours count in the second byte.
+CREATE_QP/QP2 qp.user_index libmlx5=0x1 ours=0x100
+CREATE_QP/QP3 qp.user_index libmlx5=0x2 ours=0x200
+CREATE_QP/QP4 qp.user_index libmlx5=0x3 ours=0x300
+CREATE_DCT/DCT1 dct.user_index libmlx5=0x4 ours=0x400
+
+# Before a queue pair on a shared receive queue goes, we drain it through the error state. The C program just ends.
+2ERR_QP/QP1 status libmlx5=0 ours=OK
+
+# libmlx5 sizes a DC initiator's slots for a window's bind too. Ours cannot bind.
+CREATE_QP/QP4 qp.log_sq_size libmlx5=0x7 ours=0x6
+
+# libmlx5 doubles a shared queue, to let an entry that a page fault has aborted rest before it is used again. We report
+# such a receive as failed.
+CREATE_RMP/RMP1 wq.log_wq_sz libmlx5=0x6 ours=0x5
 END

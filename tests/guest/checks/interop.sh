@@ -1,4 +1,5 @@
 # Our stack and stock rdma-core are each other's peers, in both roles, and check every byte.
+# kernels: 6.12
 # programs: rc_pingpong bareverbs_peer libibverbs_peer
 
 for size in 1 4096 70000; do

@@ -1,7 +1,7 @@
 # Under a 64 KiB limit, each refusal gives the limit, the size that was asked for, and the way to raise it.
 # devices: pci-roce rxe
 # programs: pin_memory
-# expected-complaint: rxe_reg_user_mr: returned err = -12
+# expected-complaint: (rxe_reg_user_mr: returned|Unable to pin memory region) err = -12
 
 # without_the_capability COMMAND: root is not bound by the limit until it gives up CAP_IPC_LOCK.
 without_the_capability() { capsh --drop=cap_ipc_lock --shell=/busybox/sh -- -c "$1"; }

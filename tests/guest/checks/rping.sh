@@ -1,5 +1,6 @@
 # We are the client and the server of stock rping, which verifies the data.
 # devices: pci-roce rxe
+# kernels: 6.12
 # programs: rping_peer
 
 pair "rping -s -a $ADDRESS -C 10 -V -v" "rping_peer client $ADDRESS:7174 10"

@@ -1,5 +1,6 @@
 # Debian's rdma-core and perftest, with nothing of ours in the guest, move data through our PCI model.
 # devices: pci-roce pci-ib
+# kernels: 6.12
 
 pingpong() {
     pair "$* -c -n 50 -g $GID_INDEX" "$* -c -n 50 -g $GID_INDEX $ADDRESS"

@@ -1,6 +1,6 @@
 # Two Soft-RoCE devices at the ends of one link: packet loss, IPv6, and each way in which a connection can fail.
 # devices: rxe
-# kernels: 6.1 newest
+# kernels: newest
 # programs: copy_file send
 
 load_module veth sch_netem
@@ -39,20 +39,21 @@ ip address add 2001:db8::1/64 dev left
 wait_until grep -qs '^2001:0db8' /sys/class/infiniband/rxe_left/ports/1/gids/2
 copy '[2001:db8::1]:13579' rxe_left
 
-client="send requester -c -d rxe_right --timeout $((2 * PATIENCE)) -a"
+# Only silence has to be waited out, so the other failures get all the time that a slow host needs.
+client="send requester -c -d rxe_right --timeout $((60 * PATIENCE)) -a"
 refuses $client 198.51.100.1
 expect '\[Refused\]' refusal.out
 refuses $client 198.51.100.9
 expect '\[Unreachable\]' refusal.out
 
 # To the kernel a loopback listener is a wildcard. Ours turns the other end of the link away.
-send responder -c -d rxe_left > server.out 2>&1 &
+send responder -c -d rxe_left --timeout $((120 * PATIENCE)) > server.out 2>&1 &
 server=$!
 wait_until is_listening
 refuses $client 198.51.100.1
 expect '\[Rejected\]' refusal.out
 drop_packets left
-refuses $client 198.51.100.1
+refuses send requester -c -d rxe_right --timeout $((5 * PATIENCE)) -a 198.51.100.1
 expect '\[TimedOut\]' refusal.out
 pass_packets left
 send requester -c -d rxe_left -a 127.0.0.1

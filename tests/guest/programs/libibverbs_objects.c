@@ -73,6 +73,10 @@ int main(int argc, char **argv)
 	struct mlx5dv_cq_init_attr wide = { .comp_mask = MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE, .cqe_size = 128 };
 	struct ibv_srq_init_attr srq_size = { .attr = { .max_wr = 31, .max_sge = 2 } };
 	struct mlx5dv_qp_init_attr dc = { .comp_mask = MLX5DV_QP_INIT_ATTR_MASK_DC };
+	struct mlx5dv_qp_init_attr scattering = {
+		.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS, .create_flags = MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE,
+	};
+	struct ibv_device_attr limits;
 	struct ibv_context *context;
 	struct ibv_pd *pd;
 	struct ibv_cq *cq, *wide_cq;
@@ -88,11 +92,14 @@ int main(int argc, char **argv)
 
 	struct ibv_qp_attr all = attributes(context, atoi(argv[1]));
 
-	raise_qp(ibv_create_qp_ex(context, shape(IBV_QPT_RC, pd, cq, srq)), all, IBV_QP_ACCESS_FLAGS,
+	raise_qp(mlx5dv_create_qp(context, shape(IBV_QPT_RC, pd, cq, srq), &scattering), all, IBV_QP_ACCESS_FLAGS,
 		 PATH | PEER | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER, RELIABLE_SENDING);
 	raise_qp(ibv_create_qp_ex(context, shape(IBV_QPT_UC, pd, wide_cq, NULL)), all, IBV_QP_ACCESS_FLAGS,
 		 PATH | PEER, IBV_QP_SQ_PSN);
 	raise_qp(ibv_create_qp_ex(context, shape(IBV_QPT_UD, pd, cq, NULL)), all, IBV_QP_QKEY, 0, IBV_QP_SQ_PSN);
+	/* An initiator has no one peer whose depth it could take. */
+	CHECK(!ibv_query_device(context, &limits));
+	all.max_rd_atomic = limits.max_qp_init_rd_atom;
 	dc.dc_init_attr.dc_type = MLX5DV_DCTYPE_DCI;
 	raise_qp(mlx5dv_create_qp(context, shape(IBV_QPT_DRIVER, pd, cq, NULL), &dc), all, 0, PATH, RELIABLE_SENDING);
 	dc.dc_init_attr = (struct mlx5dv_dc_init_attr){ .dc_type = MLX5DV_DCTYPE_DCT, .dct_access_key = KEY };

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bareverbs::uverbs::wait_readable;
-use bareverbs::{Access, Device, EventKind, QpOptions, Request, Status};
+use bareverbs::{Access, Device, EventKind, QpOptions, QpState, Request, Status};
 
 use crate::selftest::support::*;
 
@@ -22,13 +22,18 @@ fn none_without_cause(device: &Device) -> Outcome {
 
 /// Has a queue pair of `intruder` write where it may not, and returns the one of `owner` that refused it.
 fn violate(intruder: &Device, owner: &Device) -> Result<Side> {
-    require(owner.mlx5().is_some(), "Soft-RoCE raises no event when a responder fails")?;
     let (mut a, mut b) =
         (Side::new(intruder, &QpOptions::new())?, Side::new(owner, &QpOptions::new().tag(TAG))?);
     connect(&mut a.qp, &mut b.qp, &patient())?;
     let closed = owner.expose(8, Access::READ)?;
     a.qp.post(Request::write(b"denied", closed.remote()).id(1))?;
     drop(a.cq.failure(1, Status::RemoteAccess)?);
+    if owner.mlx5().is_none() {
+        // Where Soft-RoCE has the event, it raises that before it fails the queue pair.
+        eventually("the responder has failed", || Ok(b.qp.query()?.state == QpState::Error))?;
+        let has_event = wait_readable(owner.event_fd(), Duration::ZERO)?;
+        require(has_event, "this kernel's Soft-RoCE raises no event when a responder fails")?;
+    }
     ensure!(wait_readable(owner.event_fd(), PATIENCE)?, "the descriptor for events is not readable");
     Ok(b)
 }

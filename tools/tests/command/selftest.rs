@@ -2,9 +2,19 @@ use std::fs;
 
 use crate::support::{run, scratch};
 
+/// Only root can reserve them. The guests do.
+fn host_has_huge_pages() -> bool {
+    let facts = fs::read_to_string("/proc/meminfo").unwrap();
+    facts.lines().filter_map(|line| line.strip_prefix("HugePages_Free:")).any(|count| count.trim() != "0")
+}
+
 #[test]
 fn soft0_passes_every_case_but_those_that_it_is_known_to_skip() {
-    fs::write(scratch("soft0-skips"), include_str!("../../../tests/guest/inside/skips/soft0")).unwrap();
+    let mut skips = include_str!("../../../tests/guest/inside/skips/soft0").to_owned();
+    if !host_has_huge_pages() {
+        skips += "memory/huge-pages\n";
+    }
+    fs::write(scratch("soft0-skips"), skips).unwrap();
     let outcome = run("selftest --json --skips soft0-skips");
     let failures: Vec<_> =
         outcome.stdout.lines().filter(|line| line.contains(r#""result":"fail""#)).collect();
