@@ -156,6 +156,7 @@ impl Window {
     /// own. So there each bind gets a region that ends where `memory` does.
     ///
     /// # Safety
+    /// On Soft-RoCE, `memory` is host memory: the address of any other could be that of a borrowed buffer.
     /// The region is dropped, or passed to [`begin_bind`](Self::begin_bind) with the buffer of `memory`.
     pub(crate) unsafe fn confine(&self, memory: &DataSegment) -> Result<Option<Region>, Refusal> {
         let device = &self.core.device;

@@ -30,9 +30,12 @@ impl QueuePair {
             && let Err(foreign) = buffer.span().check_domain(self.device.domain_id())
         {
             Err(foreign)
+        } else if B::IS_DEVICE_MEMORY && self.device.mlx5().is_none() {
+            Err(Refusal::window("a window on Soft-RoCE opens host memory only"))
         } else {
             window.check_bind(&self.device).and_then(|()| {
-                // SAFETY: unless the request is refused, the region goes to the window with `buffer`.
+                // SAFETY: on Soft-RoCE this is host memory. Unless the request is refused, the region goes to the
+                // window with `buffer`.
                 let region = unsafe { window.confine(&memory) }?;
                 Ok((region, self.admit_key_change(id.is_some())?))
             })
