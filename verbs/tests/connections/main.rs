@@ -8,5 +8,6 @@ mod descriptors;
 mod examples;
 mod futures;
 mod scale;
+mod strangers;
 mod support;
 mod tasks;
