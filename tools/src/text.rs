@@ -1,8 +1,20 @@
-//! Reading text that a person has saved or pasted.
+//! Text from elsewhere: reading what a person has saved or pasted, and printing what a peer has sent.
 
 use std::io::Read;
 
 use anyhow::{Result, ensure};
+
+/// Text from a peer is cut off behind this many characters.
+const MAX_SHOWN_CHARACTERS: usize = 2000;
+
+/// Text from a peer or a file, with whatever a terminal would act on, or not show, escaped.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::new();
+    for c in text.chars().take(MAX_SHOWN_CHARACTERS) {
+        if c.is_ascii_graphic() { safe.push(c) } else { safe.extend(c.escape_debug()) }
+    }
+    safe
+}
 
 /// Reads at most `limit` bytes of UTF-8, or of UTF-16 with a byte-order mark, as Windows writes it.
 pub fn read(input: impl Read, limit: u64) -> Result<String> {

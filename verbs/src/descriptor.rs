@@ -10,6 +10,8 @@
 //! | 4 | the CRC-32 of everything before it, big-endian |
 
 mod file;
+#[cfg(test)]
+mod fuzz;
 
 use std::fmt::{Display, Write as _};
 use std::io::{Read, Write};

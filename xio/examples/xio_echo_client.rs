@@ -14,7 +14,7 @@ fn main() -> Result<()> {
 
     for line in std::io::stdin().lines() {
         let response = context.call(connection, line?, TIMEOUT)?;
-        println!("{}", String::from_utf8_lossy(&response.data()));
+        println!("{}", String::from_utf8_lossy(&response.data()).escape_debug());
     }
     context.shutdown(TIMEOUT, |_, _| Ok(()))
 }

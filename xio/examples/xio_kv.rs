@@ -124,7 +124,7 @@ fn ask(device: &Device, uri: &str, operation: u8, key: &str) -> Result<()> {
     let request = Message::from(value).with_header([&[operation], key.as_bytes()].concat());
     let response = context.call(connection, request, TIMEOUT)?;
     if response.header() != DONE {
-        return Err(Error::new(ErrorKind::InvalidInput, String::from_utf8_lossy(response.header())));
+        return Err(Error::new(ErrorKind::InvalidInput, response.header().escape_ascii()));
     }
     std::io::stdout().write_all(&response.data())?;
     context.shutdown(TIMEOUT, |_, _| Ok(()))

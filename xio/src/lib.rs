@@ -47,12 +47,15 @@ mod context;
 mod counters;
 mod error;
 mod event;
+#[cfg(test)]
+mod fuzz;
 mod incoming;
 mod link;
 mod message;
 mod options;
 mod pool;
 mod session;
+mod text;
 mod uri;
 mod wire;
 

@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 
+use crate::text::is_printable;
 use crate::{Error, Result};
 
 const SCHEME: &str = "rdma://";
@@ -39,8 +40,8 @@ impl Uri {
         let invalid =
             |why: &str| Error::invalid(format_args!("{text:?} is no rdma://host:port/resource: {why}"));
         let rest = text.strip_prefix(SCHEME).ok_or_else(|| invalid("it has another scheme"))?;
-        if text.contains(char::is_control) {
-            return Err(invalid("it has a control character"));
+        if !is_printable(text) {
+            return Err(invalid("it has a control character, or an invisible one"));
         }
         let (authority, resource) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
         Ok(Self { address: find(authority).map_err(|why| invalid(&why))?, resource: resource.to_owned() })

@@ -4,6 +4,8 @@ mod admission;
 mod client;
 mod commands;
 mod executor;
+#[cfg(test)]
+mod fuzz;
 mod peer;
 mod reassembly;
 mod region;

@@ -5,6 +5,8 @@
 //! set of those sockets, and reading an event is what attends to them.
 
 mod end;
+#[cfg(test)]
+mod fuzz;
 mod ids;
 mod socket;
 

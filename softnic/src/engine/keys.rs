@@ -11,6 +11,8 @@ bareverbs_uverbs::abi_numbers! {
 
 /// How many indirect keys may lie between a request and its memory.
 const MAX_INDIRECTION: u8 = 4;
+/// How many ranges an indirect key can have, as `log_max_klm_list_size` says.
+pub(crate) const MAX_INDIRECT_ENTRIES: usize = 1 << 16;
 
 /// A memory region or a window.
 #[derive(Debug, Clone, Default)]

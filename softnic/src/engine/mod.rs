@@ -11,6 +11,8 @@ mod cq;
 mod datagram;
 mod doorbell;
 mod faults;
+#[cfg(test)]
+mod fuzz;
 mod greeting;
 mod host;
 mod keys;
@@ -35,6 +37,7 @@ use bareverbs_uverbs::QpState;
 pub use cq::CqConfig;
 pub(crate) use faults::Faults;
 pub use host::{Event, Host, PortAddress, QpEvent};
+pub(crate) use keys::MAX_INDIRECT_ENTRIES;
 pub use keys::{IndirectEntry, Key, Translation, right};
 pub use link::{Link, LinkId, Links};
 pub use memory::Area;

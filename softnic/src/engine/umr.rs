@@ -7,7 +7,7 @@ use bareverbs_mlx5::wqe::{DataSegment, UNIT_BYTES, Wqe};
 use zerocopy::FromBytes;
 
 use super::keys::{Accessor, Place};
-use super::{Core, Host, IndirectEntry, Translation, right};
+use super::{Core, Host, IndirectEntry, MAX_INDIRECT_ENTRIES, Translation, right};
 
 bareverbs_uverbs::abi_numbers! {
     /// `MLX5_WQE_UMR_CTRL_FLAG_*`
@@ -38,12 +38,14 @@ impl<H: Host> Core<H> {
         };
         let key = self.keys.table.get_mut(wqe.control().immediate.get() >> 8).ok_or(Syndrome::WindowBind)?;
         let asks = |flag| umr.flags & flag != 0;
+        let is_indirect = matches!(key.translation, Translation::Indirect(_));
+        let most_units = if is_indirect { MAX_INDIRECT_ENTRIES } else { MAX_TRANSLATION_UNITS };
         if !key.umr_enabled
             || by.domain.is_some_and(|domain| domain != key.domain)
             || asks(flag::MUST_BE_FREE) && !key.free
             || asks(flag::MUST_BE_IN_USE) && key.free
             || asks(flag::CHECK_QP) && key.bound_qp.is_some_and(|qp| qp != by.qp)
-            || first_unit + table.len() / UNIT_BYTES > MAX_TRANSLATION_UNITS
+            || first_unit + table.len() / UNIT_BYTES > most_units
         {
             return Err(Syndrome::WindowBind);
         }

@@ -4,7 +4,7 @@ use bareverbs_mlx5::devx::layout::{create_mkey, mkey};
 use bareverbs_mlx5::devx::{Field, Status};
 
 use super::{Job, Kind, Outcome, Refusal, require};
-use crate::engine::{Host, IndirectEntry, Key, Translation, right};
+use crate::engine::{Host, IndirectEntry, Key, MAX_INDIRECT_ENTRIES, Translation, right};
 
 const RIGHTS: [(Field, u8); 5] = [
     (mkey::LR, right::LOCAL_READ),
@@ -76,6 +76,8 @@ impl<H: Host> Job<'_, H> {
                 shift: command.get(mkey::LOG_PAGE_SIZE) as u8,
             }),
             mode::KEYS => {
+                let fits = command.pages().len() / 2 <= MAX_INDIRECT_ENTRIES;
+                require(fits, Status::BAD_PARAMETER, "the key has too many ranges")?;
                 let words: Vec<u64> = command.pages().collect();
                 let entry = |&[head, address]: &[u64; 2]| IndirectEntry {
                     len: (head >> 32) as u32,

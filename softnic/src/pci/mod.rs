@@ -16,6 +16,8 @@ mod counters;
 mod ethernet;
 mod event_queue;
 mod function;
+#[cfg(test)]
+mod fuzz;
 mod memory;
 mod numbers;
 mod platform;

@@ -1,17 +1,18 @@
 //! `bareverbs bench compare`: two saved runs, side by side.
 
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::control::printable;
 use super::record::{FORMAT, Record};
-use crate::{text, units};
+use crate::text::{self, printable};
+use crate::units;
 
-const MAX_FILE_BYTES: u64 = 64 << 20;
+const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// A figure on which two runs are compared.
 struct Metric {
@@ -56,10 +57,14 @@ const METRICS: [Metric; 4] = [
 ];
 
 /// The records of one file, with those of the same test and size together, in the order of the first.
-fn load(path: &Path) -> Result<Vec<Vec<Record>>> {
-    let text = text::read(File::open(path)?, MAX_FILE_BYTES)?;
-    let mut groups: Vec<Vec<Record>> = Vec::new();
-    let mut places = std::collections::HashMap::new();
+pub(super) fn load(input: impl Read) -> Result<Vec<Vec<Record>>> {
+    let text = text::read(input, MAX_FILE_BYTES)?;
+    // Fences and comments come along from a bug report. Their lines stay, so that an error has the right number.
+    let is_remark = |line: &str| ["```", "#", "//"].iter().any(|mark| line.trim_start().starts_with(mark));
+    let text: String =
+        text.split_inclusive('\n').map(|line| if is_remark(line) { "\n" } else { line }).collect();
+    let (mut groups, mut count) = (Vec::<Vec<Record>>::new(), 0);
+    let mut places = HashMap::new();
     for value in serde_json::Deserializer::from_str(&text).into_iter() {
         // `jq -s` makes an array of the lines.
         let values = match value.context("it is not the output of `bareverbs bench --json`")? {
@@ -67,18 +72,8 @@ fn load(path: &Path) -> Result<Vec<Vec<Record>>> {
             value => vec![value],
         };
         for value in values {
-            let format = value.get("format").and_then(Value::as_u64);
-            let format = format.context("it holds JSON that is not from `bareverbs bench --json`")?;
-            ensure!(
-                format == u64::from(FORMAT),
-                "it has format {format}, and this release reads format {FORMAT}"
-            );
-            let record: Record = serde_json::from_value(value)?;
-            ensure!(
-                record.latency.is_some() || record.throughput.is_some(),
-                "a result of {:?} lacks figures",
-                record.test
-            );
+            count += 1;
+            let record = read_record(value).with_context(|| format!("result {count}"))?;
             let place = *places.entry((record.test.clone(), record.size_bytes)).or_insert(groups.len());
             groups.resize_with(groups.len().max(place + 1), Vec::new);
             groups[place].push(record);
@@ -86,6 +81,24 @@ fn load(path: &Path) -> Result<Vec<Vec<Record>>> {
     }
     ensure!(!groups.is_empty(), "it holds no results");
     Ok(groups)
+}
+
+fn read_record(value: Value) -> Result<Record> {
+    let format = value.get("format").context("it is JSON, but not from `bareverbs bench --json`")?;
+    ensure!(
+        *format == FORMAT,
+        "it has format {}, and this release reads format {FORMAT}",
+        printable(&format.to_string())
+    );
+    for key in ["test", "size_bytes"] {
+        ensure!(value.get(key).is_some(), "it lacks `{key}`");
+    }
+    let record: Record = serde_json::from_value(value)?;
+    ensure!(
+        record.latency.is_some() || record.throughput.is_some(),
+        "a figure is missing, or is not a number"
+    );
+    Ok(record)
 }
 
 fn median(records: &[Record], metric: &Metric) -> Option<f64> {
@@ -112,19 +125,27 @@ fn differences(a: &Record, b: &Record) -> Vec<String> {
 }
 
 pub fn run(paths: [&Path; 2], as_json: bool) -> Result<()> {
-    let [a, b] = paths.map(|path| load(path).with_context(|| path.display().to_string()));
-    let (a, b) = (a?, b?);
-    let same = |x: &[Record], y: &[Record]| (&x[0].test, x[0].size_bytes) == (&y[0].test, y[0].size_bytes);
+    let open = |path| load(File::open(path)?);
+    let [a, b] = paths.map(|path| open(path).with_context(|| path.display().to_string()));
+    print(&mut io::stdout().lock(), paths, [&a?, &b?], as_json)
+}
+
+pub(super) fn print(
+    out: &mut impl Write,
+    paths: [&Path; 2],
+    [a, b]: [&[Vec<Record>]; 2],
+    as_json: bool,
+) -> Result<()> {
+    let in_b: HashMap<_, _> = b.iter().map(|group| ((&group[0].test, group[0].size_bytes), group)).collect();
     let pairs: Vec<_> =
-        a.iter().filter_map(|ours| Some((ours, b.iter().find(|theirs| same(ours, theirs))?))).collect();
+        a.iter().filter_map(|ours| Some((ours, *in_b.get(&(&ours[0].test, ours[0].size_bytes))?))).collect();
     ensure!(!pairs.is_empty(), "the two files have no test and size in common");
 
-    let mut out = io::stdout().lock();
     if !as_json {
         writeln!(out, "A is {}, and B is {}\n", paths[0].display(), paths[1].display())?;
         writeln!(out, "  {:<12} {:>9}  {:<9} {:>12} {:>12} {:>7}", "test", "size", "", "A", "B", "B/A")?;
     }
-    let mut notes = std::collections::BTreeSet::new();
+    let mut notes = BTreeSet::new();
     for &(ours, theirs) in &pairs {
         let (test, size) = (printable(&ours[0].test), ours[0].size_bytes);
         notes.extend(differences(&ours[0], &theirs[0]));
@@ -150,7 +171,7 @@ pub fn run(paths: [&Path; 2], as_json: bool) -> Result<()> {
             writeln!(out, "{}", row.trim_end())?;
         }
     }
-    for (name, groups) in [("A", &a), ("B", &b)] {
+    for (name, groups) in [("A", a), ("B", b)] {
         if groups.len() > pairs.len() {
             notes.insert(format!(
                 "{} of the results in {name} have no counterpart",

@@ -3,6 +3,9 @@
 //! It carries one JSON object a line. A thread reads it, so a measuring loop learns of a message, or of the
 //! peer's failure, from one load. Each side sends a sign of life every second.
 
+#[cfg(test)]
+mod fuzz;
+
 use std::collections::VecDeque;
 use std::fmt;
 use std::fs::File;
@@ -21,6 +24,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::plan::MAX_THREADS;
+use crate::text::printable;
 
 const GREETING: &str = "bareverbs bench protocol ";
 const PROTOCOL: u32 = 1;
@@ -85,23 +89,10 @@ impl Control {
         let time_value = |time: Duration| TimeVal::milliseconds(time.as_millis() as i64);
         setsockopt(&socket, sockopt::ReceiveTimeout, &time_value(HEARTBEAT.min(timeout) / 2))?;
         setsockopt(&socket, sockopt::SendTimeout, &time_value(timeout))?;
-        let lanes = MAX_THREADS as usize + 1;
-        let shared = Arc::new(Shared {
-            peer,
-            timeout,
-            socket: socket.into(),
-            writing: Mutex::new(()),
-            inbox: Mutex::new(Inbox { lanes: vec![VecDeque::new(); lanes], bytes: 0 }),
-            arrival: Condvar::new(),
-            waiting: (0..lanes).map(|_| AtomicUsize::new(0)).collect(),
-            interruption: OnceLock::new(),
-        });
+        let shared = Arc::new(Shared::new(socket, peer, timeout));
         shared.write_line(format!("{GREETING}{PROTOCOL}")).with_context(|| format!("cannot greet {peer}"))?;
         let reader = Arc::clone(&shared);
-        thread::Builder::new().name("control".to_owned()).spawn(move || {
-            let Err(error) = reader.read_frames();
-            reader.interrupt(format!("{error:#}"));
-        })?;
+        thread::Builder::new().name("control".to_owned()).spawn(move || reader.listen())?;
         Ok(Self(shared))
     }
 
@@ -147,6 +138,20 @@ impl Drop for Control {
 }
 
 impl Shared {
+    fn new(socket: OwnedFd, peer: &'static str, timeout: Duration) -> Self {
+        let lanes = MAX_THREADS as usize + 1;
+        Self {
+            peer,
+            timeout,
+            socket: socket.into(),
+            writing: Mutex::new(()),
+            inbox: Mutex::new(Inbox { lanes: vec![VecDeque::new(); lanes], bytes: 0 }),
+            arrival: Condvar::new(),
+            waiting: (0..lanes).map(|_| AtomicUsize::new(0)).collect(),
+            interruption: OnceLock::new(),
+        }
+    }
+
     fn inbox(&self) -> MutexGuard<'_, Inbox> {
         self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -167,6 +172,12 @@ impl Shared {
         self.arrival.notify_all();
     }
 
+    /// Reads until the connection ends.
+    fn listen(&self) {
+        let Err(error) = self.read_frames();
+        self.interrupt(format!("{error:#}"));
+    }
+
     fn read_frames(&self) -> Result<std::convert::Infallible> {
         let peer = self.peer;
         let mut lines =
@@ -184,7 +195,11 @@ impl Shared {
         );
         loop {
             let line = lines.next(MAX_LINE_BYTES).map_err(|(error, _)| error)?;
-            match serde_json::from_slice(&line).with_context(|| format!("{peer} sent a malformed message"))? {
+            // The parser's message quotes the peer.
+            let frame = serde_json::from_slice(&line).map_err(|error| {
+                anyhow!("{peer} sent a malformed message: {}", printable(&error.to_string()))
+            });
+            match frame? {
                 Frame::Alive {} => {}
                 Frame::Failed { reason } => bail!("{peer} failed: {}", printable(&reason)),
                 Frame::Message { lane, body } => {
@@ -200,11 +215,6 @@ impl Shared {
             }
         }
     }
-}
-
-/// Text from a peer, made fit for a terminal.
-pub fn printable(text: &str) -> String {
-    text.chars().take(2000).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 
 struct Lines<'a> {

@@ -2,16 +2,23 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::meter::Measurement;
 use super::side::Run;
+use crate::text::printable;
 
 pub const FORMAT: u32 = 1;
 /// The histogram has this many buckets for each doubling of the time.
 const BUCKETS_PER_OCTAVE: u32 = 4;
+/// Enough for all 64 octaves.
+const MAX_BUCKETS: usize = 256;
+const MAX_SETTINGS: usize = 64;
+/// No rate comes near this, and a plot of one that passes it could not be scaled.
+const MAX_RATE: f64 = 1e30;
 
 #[derive(Serialize, Deserialize, Debug, Clone, Default)]
 #[serde(default)]
@@ -86,6 +93,29 @@ impl Record {
             verified: run.plan.verify,
             ..Self::of(run.size as u64, measurement)
         }
+    }
+
+    /// A client's record of `test`, made fit for the server to keep and to print. It names no device.
+    pub fn adopted(mut self, test: &str, size_bytes: u64) -> Result<Self> {
+        let mut latencies = self.latency.iter().chain(self.baseline.iter().map(|other| &other.latency));
+        let mut rates = self.throughput.iter().flat_map(|speed| [speed.msgs_per_s, speed.gbit_per_s]);
+        ensure!(
+            self.settings.len() <= MAX_SETTINGS
+                && latencies.all(|times| times.histogram.len() <= MAX_BUCKETS),
+            "the client's result has over {MAX_SETTINGS} settings, or over {MAX_BUCKETS} buckets"
+        );
+        ensure!(rates.all(|rate| (0.0..MAX_RATE).contains(&rate)), "the client reports an impossible rate");
+        if let Some(baseline) = &mut self.baseline {
+            baseline.name = printable(&baseline.name);
+        }
+        let plain = |(key, value): (String, Value)| match value {
+            Value::String(text) => (printable(&key), printable(&text).into()),
+            Value::Array(_) | Value::Object(_) => (printable(&key), printable(&value.to_string()).into()),
+            scalar => (printable(&key), scalar),
+        };
+        let settings = self.settings.into_iter().map(plain).collect();
+        let (test, device, counters) = (test.to_owned(), String::new(), BTreeMap::new());
+        Ok(Self { test, device, size_bytes, settings, counters, ..self })
     }
 
     /// The figures alone.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::catalog::{self, Test};
-use super::control::{Control, printable};
+use super::control::Control;
 use super::meter::Measurement;
 use super::plan::Plan;
 use super::record::Record;
@@ -153,15 +153,11 @@ impl Session<'_> {
             let counters = self.local.watch_counters(self.device)?;
             self.run(order, false).on_threads(self.control, test.server)?;
             client.send(&())?;
-            let mut record: Record = client.receive()?;
+            let mut record = client.receive::<Record>()?.adopted(test.name, order.size)?;
             if let Some(report) = &mut report {
-                (record.test, record.device) = (test.name.to_owned(), self.device.name().to_owned());
+                record.device = self.device.name().to_owned();
                 record.software = self.device.info().is_software();
                 record.counters = counters()?;
-                record.settings.retain(|key, value| {
-                    let text = format!("{key}{}", value.as_str().unwrap_or_default());
-                    printable(&text) == text
-                });
                 report.add(record)?;
             }
         }

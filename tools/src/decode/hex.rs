@@ -5,6 +5,8 @@ use anyhow::{Context, Result, bail, ensure};
 const ROW_BYTES: usize = 16;
 /// A `*` in a dump cannot stand for more than this.
 const MAX_GAP: u64 = 1 << 20;
+/// A row's offset or text column is looked for at this many places. Each look reads the line from its start.
+const MAX_LOOKS: usize = 32;
 
 /// The bytes that were found.
 #[derive(Debug, Default)]
@@ -87,7 +89,7 @@ impl Pasted {
             self.has_bare_offsets = true;
             return Some((offset, rest));
         }
-        line.match_indices(": ").find_map(|(at, _)| {
+        line.match_indices(": ").take(MAX_LOOKS).find_map(|(at, _)| {
             // A debugger puts a symbol between the address and the colon.
             let label = line[..at].split(" <").next()?;
             let word = label.rsplit([' ', ']']).next()?;
@@ -130,7 +132,7 @@ fn without_text_column(row: &str) -> &str {
     let is_xxd = words(row).next().is_some_and(|word| word.len() == 4 && !has_prefix(word));
     let is_full =
         |at: usize| words(&row[..at]).map(|word| digits(word).len()).sum::<usize>() >= 2 * ROW_BYTES;
-    let gap = row.match_indices("  ").map(|(at, _)| at).find(|&at| is_xxd || is_full(at));
+    let gap = row.match_indices("  ").take(MAX_LOOKS).map(|(at, _)| at).find(|&at| is_xxd || is_full(at));
     &row[..gap.into_iter().chain(row.find('|')).min().unwrap_or(row.len())]
 }
 
@@ -211,6 +213,13 @@ mod tests {
         let text =
             "00000000  00 00 07 0a 00 01 23 02  00 00 00 08 3a 20 be ef  |................|\n*\n00000030";
         assert_eq!(parse(text).unwrap().bytes, ROW.repeat(3));
+    }
+
+    /// Each of these would take hours, if the time grew with the square of a line's length.
+    #[test]
+    fn a_line_of_nothing_but_separators_is_read_once() {
+        assert!(parse(&"z: ".repeat(1 << 17)).unwrap().bytes.is_empty());
+        assert_eq!(parse(&format!("0000: 01{}02", " ".repeat(1 << 18))).unwrap().bytes, [1, 2]);
     }
 
     #[test]

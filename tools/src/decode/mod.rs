@@ -2,6 +2,8 @@
 
 mod cqes;
 pub mod entry;
+#[cfg(test)]
+mod fuzz;
 mod hex;
 
 use std::io::{self, IsTerminal, Write};
@@ -58,14 +60,17 @@ pub fn run(common: &Common, arguments: &Arguments) -> Result<()> {
     } else {
         hex.join(" ")
     };
-    let pasted = hex::parse(&input)?;
+    print(&mut io::stdout().lock(), arguments, &input, common.json)
+}
+
+fn print(out: &mut impl Write, arguments: &Arguments, input: &str, as_json: bool) -> Result<()> {
+    let pasted = hex::parse(input)?;
     let entries = decode(arguments, &pasted.bytes).map_err(|error| match pasted.first_ignored {
         Some(line) => anyhow!("{error:#} (line {line} is not hexadecimal, and was passed over)"),
         None => error,
     })?;
-    let mut out = io::stdout().lock();
     for (index, entry) in entries.iter().enumerate() {
-        if common.json {
+        if as_json {
             writeln!(out, "{}", entry.to_json())?;
         } else {
             let note = entry.note.as_ref().map_or_else(String::new, |note| format!("note: {note}\n"));

@@ -1,9 +1,11 @@
 //! `bareverbs trace`
 
+#[cfg(test)]
+mod fuzz;
 mod timeline;
 
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Write};
+use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -133,9 +135,18 @@ impl Arguments {
 pub fn run(common: &Common, arguments: &Arguments) -> Result<()> {
     let name = || arguments.file.display().to_string();
     let reader = File::open(&arguments.file).map(BufReader::new).and_then(Reader::new).with_context(name)?;
-    let mut timeline = arguments.perfetto.as_deref().map(Timeline::create).transpose()?;
-    let mut out = BufWriter::new(io::stdout().lock());
-    if timeline.is_none() && !common.json {
+    let timeline = arguments.perfetto.as_deref().map(Timeline::create).transpose()?;
+    show(reader, arguments, timeline, BufWriter::new(io::stdout().lock()), common.json)
+}
+
+fn show(
+    reader: Reader<impl Read>,
+    arguments: &Arguments,
+    mut timeline: Option<Timeline<impl Write>>,
+    mut out: impl Write,
+    as_json: bool,
+) -> Result<()> {
+    if timeline.is_none() && !as_json {
         writeln!(out, "{:>12} {:>8}  {:<12} what", "µs", "process", "queue")?;
     }
     let (mut start, mut damage, mut shown) = (None, Ok(()), 0u64);
@@ -148,7 +159,7 @@ pub fn run(common: &Common, arguments: &Arguments) -> Result<()> {
             shown += 1;
             match &mut timeline {
                 Some(timeline) => timeline.add(&event)?,
-                None => event.print(&mut out, arguments.verbose, common.json)?,
+                None => event.print(&mut out, arguments.verbose, as_json)?,
             }
         }
     }
@@ -159,5 +170,5 @@ pub fn run(common: &Common, arguments: &Arguments) -> Result<()> {
         Some(_) if shown == 0 => eprintln!("No record is of that queue or process."),
         Some(_) => {}
     }
-    damage.with_context(name)
+    damage.with_context(|| arguments.file.display().to_string())
 }

@@ -25,20 +25,25 @@ struct Span {
     name: String,
 }
 
-pub struct Timeline {
-    out: BufWriter<File>,
+pub struct Timeline<W> {
+    out: W,
     written: u64,
     tracks: HashMap<(u32, String), usize>,
     in_flight: HashMap<WorkQueue, VecDeque<Span>>,
     open_spans: usize,
 }
 
-impl Timeline {
+impl Timeline<BufWriter<File>> {
     pub fn create(path: &Path) -> Result<Self> {
         let is_json = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
         ensure!(is_json, "--perfetto writes JSON, so {} should end in .json", path.display());
-        let mut out =
-            BufWriter::new(File::create(path).with_context(|| format!("cannot write {}", path.display()))?);
+        let file = File::create(path).with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(Self::new(BufWriter::new(file))?)
+    }
+}
+
+impl<W: Write> Timeline<W> {
+    pub fn new(mut out: W) -> io::Result<Self> {
         write!(out, "{{\"displayTimeUnit\":\"ns\",\"traceEvents\":[")?;
         Ok(Self { out, written: 0, tracks: HashMap::new(), in_flight: HashMap::new(), open_spans: 0 })
     }

@@ -82,16 +82,20 @@ fn a_sweep_is_plotted_and_saved_as_csv() {
 fn two_saved_runs_are_compared() {
     let mut record = run("bench send-lat -n 10 --json").json().remove(0);
     record["p50_ns"] = 400.into();
-    fs::write(scratch("a.json"), format!("{record}\n")).unwrap();
+    fs::write(scratch("a.json"), format!("# before\n```json\n{record}\n```\n")).unwrap();
     (record["p50_ns"], record["settings"]["cq_mod"]) = (100.into(), 1.into());
     fs::write(scratch("b.json"), format!("\u{feff}[{record:#}]\r\n")).unwrap();
     run("bench compare a.json b.json")
         .says(&["400 ns       100 ns    0.25  faster", "cq_mod is 32 in A and 1 in B"]);
     assert_eq!(run("bench compare a.json b.json --json").json()[0]["ratio"], 0.25);
 
+    let mut sizeless = record.clone();
+    sizeless.as_object_mut().unwrap().remove("size_bytes");
+    fs::write(scratch("sizeless.json"), format!("{record}{sizeless}")).unwrap();
+    run("bench compare a.json sizeless.json").fails(1, "result 2: it lacks `size_bytes`");
     record["format"] = 2.into();
     fs::write(scratch("newer.json"), record.to_string()).unwrap();
-    run("bench compare a.json newer.json").fails(1, "newer.json: it has format 2");
+    run("bench compare a.json newer.json").fails(1, "newer.json: result 1: it has format 2");
     fs::write(scratch("table.txt"), "send-lat: latency").unwrap();
     run("bench compare table.txt a.json").fails(1, "table.txt: it is not the output");
 }

@@ -118,7 +118,7 @@ fn read(path: &Path) -> Result<Vec<u8>> {
 }
 
 /// Reads the binary form, or the text form in UTF-8 or in the UTF-16 that Windows tools write.
-fn parse<D: Descriptor>(bytes: &[u8]) -> Result<D> {
+pub(super) fn parse<D: Descriptor>(bytes: &[u8]) -> Result<D> {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
     };

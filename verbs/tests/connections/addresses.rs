@@ -3,6 +3,7 @@ use std::net::SocketAddr;
 use bareverbs::cm::{CmOptions, Connection, Listener};
 use bareverbs::task::Engine;
 use bareverbs::{ErrorKind, Mtu, QpOptions, Request};
+use bareverbs_fuzz::{HOSTILE_TEXT, assert_printable};
 use bareverbs_softnic::SoftOptions;
 
 use crate::support::*;
@@ -82,4 +83,20 @@ fn ports_with_different_mtus_settle_on_the_smaller() {
     let buffer = cq.wait(PATIENCE).unwrap().into_result().unwrap().take_buffer().unwrap();
     assert!(buffer.iter().all(|&byte| byte == 7));
     assert_eq!(client.join().unwrap(), Some(Mtu::Bytes1024));
+}
+
+#[test]
+fn private_data_is_never_printed() {
+    let (device, options) = (soft0(), CmOptions::new().timeout(PATIENCE));
+    let listener = Listener::bind_with(&device, "127.0.0.1:0", &options).unwrap();
+    let qp = device.queue_pair(&device.completion_queue(256).unwrap(), &QpOptions::new()).unwrap();
+    let (address, hostile) = (listener.local_addr(), HOSTILE_TEXT.as_bytes());
+    let client = std::thread::spawn(move || Connection::connect(qp, address, hostile, &options).unwrap_err());
+    let incoming = listener.incoming(PATIENCE).unwrap();
+    assert!(incoming.private_data().starts_with(hostile));
+    assert_printable(&format!("{incoming:?}"));
+    incoming.reject(hostile).unwrap();
+    let error = client.join().unwrap();
+    assert!(error.rejection().unwrap().starts_with(hostile));
+    assert_printable(&format!("{error} {error:?}"));
 }

@@ -32,7 +32,7 @@ impl Farewell {
 
     pub(crate) fn parse(code: u64, text: &[u8]) -> Error {
         let kind = usize::try_from(code).ok().and_then(|code| Self::CODES.get(code));
-        let text = String::from_utf8_lossy(text).replace(char::is_control, " ");
+        let text = crate::text::printable(&String::from_utf8_lossy(text));
         Error::new(*kind.unwrap_or(&ErrorKind::Closed), format_args!("the peer has hung up: {text}"))
     }
 }

@@ -8,6 +8,7 @@ use slotmap::DefaultKey;
 use crate::error::check_range;
 use crate::link::{LinkKey, Phase};
 use crate::options::after;
+use crate::text::is_printable;
 use crate::uri::Uri;
 use crate::wire::{Kind, MAX_PORTAL_BYTES, Purpose, Terms, Token};
 use crate::{ConnectionId, Context, Error, ErrorKind, Event, MAX_PRIVATE_BYTES, Result, Server, Session};
@@ -142,6 +143,9 @@ impl Context {
             Purpose::Open => {
                 check_range("the resource's length", resource.len(), 0..=crate::uri::MAX_URI_BYTES)
                     .map_err(Error::protocol)?;
+                if !is_printable(resource) {
+                    return Err(Error::protocol(format_args!("the resource {resource:?} is not printable")));
+                }
                 let (address, peer_addr) = self.addresses(key);
                 let uri = Uri { address, resource: resource.to_owned() };
                 let session = Session::new(uri, server.options.clone(), Some(server.clone()));

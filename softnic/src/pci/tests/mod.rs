@@ -1,6 +1,6 @@
 //! What the real drivers never do, or do only by chance. The guests in CI cover what they always do.
 
-mod guest;
+pub(super) mod guest;
 
 use std::io;
 use std::time::{Duration, Instant};

@@ -1,6 +1,6 @@
 //! `--perftest`: being either end of stock `ib_{write,read,send}_{bw,lat}` over RC.
 
-mod wire;
+pub(super) mod wire;
 
 use std::net::TcpStream;
 use std::time::Duration;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use bareverbs::{Endpoint, Gid, Mtu, RemoteBuffer};
 
-use crate::bench::control::printable;
+use crate::text::printable;
 
 /// Releases from 6.28 on send a raw C structure to any peer as new as they are, so we claim to be older.
 const VERSION: &str = "6.06";
@@ -17,6 +17,8 @@ const CYCLE_BYTES: u32 = 4096;
 const CACHE_LINE: u32 = 64;
 /// A peer's cycle buffer is its page size, unless it was told otherwise.
 const MAX_CYCLE_BYTES: u32 = 64 << 20;
+/// The longest message of InfiniBand.
+const MAX_REPORTED_BYTES: u64 = 1 << 31;
 const SHORT_KEY_BYTES: usize = 59;
 const LONG_KEY_BYTES: usize = 108;
 
@@ -120,6 +122,7 @@ impl Wire {
         self.exchange(0f64.to_be_bytes())?;
         let bandwidth = f64::from_be_bytes(self.exchange(ours.bandwidth.to_be_bytes())?);
         let million_per_s = f64::from_be_bytes(self.exchange(ours.million_per_s.to_be_bytes())?);
+        ensure!(size <= MAX_REPORTED_BYTES, "perftest reports messages of {size} bytes");
         Ok(Summary { size, iterations, bandwidth, million_per_s })
     }
 
