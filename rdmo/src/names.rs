@@ -172,3 +172,17 @@ fn fields<'a, const N: usize>(text: &'a str, prefix: &str) -> Option<[&'a str; N
 fn hex(field: &str) -> Option<u64> {
     u64::from_str_radix(field, 16).ok()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// These samples never change.
+    #[test]
+    fn version_1_still_opens() {
+        assert_eq!("rdmo1-region,2,7f00,1a".parse::<Region>().unwrap(), Region::new(2, 0x7f00, 26));
+        let ticket = "rdmo1-ticket,[2001:db8::1]:18520,a,b,000102030405060708090a0b0c0d0e0f\r\n";
+        let (worker, secret) = ("[2001:db8::1]:18520".parse().unwrap(), std::array::from_fn(|at| at as u8));
+        assert_eq!(ticket.parse::<Ticket>().unwrap(), Ticket::new(worker, 10, 11, secret));
+    }
+}

@@ -6,6 +6,7 @@ mod contract;
 mod decode;
 mod doctor;
 mod rdmo;
+mod samples;
 mod selftest;
 mod support;
 mod trace;

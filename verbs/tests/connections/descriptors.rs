@@ -1,7 +1,9 @@
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
-use bareverbs::{Descriptor, Endpoint, ErrorKind, RemoteBuffer, RemoteEvent};
+use bareverbs::{
+    Descriptor, Destination, Endpoint, ErrorKind, GidKind, Mtu, RemoteBuffer, RemoteEvent, Transport,
+};
 
 use crate::support::*;
 
@@ -11,6 +13,22 @@ fn load(bytes: impl AsRef<[u8]>) -> bareverbs::Result<RemoteBuffer> {
     let folder = Folder::new();
     fs::write(folder.path("d"), bytes).unwrap();
     RemoteBuffer::load(folder.path("d"))
+}
+
+/// The sample was made from the page on formats, without this library. It never changes.
+#[test]
+fn version_1_still_opens() {
+    let lines: Vec<_> = include_str!("../samples/descriptors-1.txt").lines().collect();
+    let mut endpoint = Endpoint::new(0x1a4, 0xab_cdef, 7, "192.0.2.1".parse().unwrap());
+    (endpoint.gid_kind, endpoint.mtu) = (Some(GidKind::RoceV2), Mtu::Bytes4096);
+    (endpoint.responder_depth, endpoint.transport) = (16, Transport::Uc);
+    assert_eq!(Endpoint::from_text(lines[0]).unwrap(), endpoint);
+    assert_eq!(load(lines[1]).unwrap(), REGION.with_relaxed_ordering(true));
+    assert_eq!(
+        Destination::from_text(lines[2]).unwrap(),
+        Destination::new(Transport::Ud, endpoint, 0x1111_1111)
+    );
+    assert_eq!(RemoteEvent::from_text(lines[3]).unwrap().to_text(), lines[3]);
 }
 
 #[test]
