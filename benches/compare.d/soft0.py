@@ -57,10 +57,12 @@ class Contenders:
         self.cpus = cpus
         tree = debian("bookworm", "ucx-utils", "libfabric-bin")
         self.debian_programs = tree / "usr/bin"
-        folders = ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu", "usr/lib/libpsm1"]
+        folders = ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"]
         self.debian_env = {"PEER_LIBRARIES": ":".join(str(tree / folder) for folder in folders)}
         # The tree has its own C library, which works only under its own loader.
         self.debian_loader = tree / "lib/x86_64-linux-gnu/ld-linux-x86-64.so.2"
+        # Only a package's installation would give this library the name by which libfabric asks for it.
+        self.psm = next((tree / "usr/lib/libpsm1").glob("libpsm_infinipath.so.*"))
         self.ucx = {
             "1.13": ([self.debian_loader, self.debian_programs / "ucx_perftest"], self.debian_env),
             "1.22": ([conda_forge("ucx=1.22") / "bin/ucx_perftest"], {}),
@@ -104,7 +106,7 @@ class Contenders:
     def fi_pingpong(self, row):
         """It reports only a mean."""
         options = ["-p", "shm", "-e", "rdm", "-S", row.size, "-I", row.iterations]
-        command = [self.debian_loader, self.debian_programs / "fi_pingpong", *options]
+        command = [self.debian_loader, "--preload", self.psm, self.debian_programs / "fi_pingpong", *options]
         return float(self.pair(command, self.debian_env).split()[-2]) * 1000
 
 

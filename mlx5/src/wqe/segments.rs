@@ -164,7 +164,7 @@ impl Control {
     /// How many blocks of the ring the WQE takes.
     #[inline(always)]
     pub fn blocks(&self) -> u16 {
-        self.units().div_ceil(BLOCK_BYTES / UNIT_BYTES) as u16
+        ((self.units() * UNIT_BYTES + BLOCK_BYTES - 1) >> BLOCK_BYTES.ilog2()) as u16
     }
 }
 

@@ -10,10 +10,11 @@ use bareverbs_uverbs::abi::timers;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::doorbell::WQE_ROOM;
+use super::memory::Payload;
 use super::packet::{Header, Kind};
 use super::qp::Qp;
 use super::requester::Pause;
-use super::{Core, Host, Transport};
+use super::{Core, Host, LinkId, Transport};
 
 const RNR_RETRY_FOR_EVER: u8 = 7;
 
@@ -26,13 +27,13 @@ pub(super) struct Sent {
     pub(super) psn: Option<u32>,
     pub(super) awaits: Awaits,
     /// A response that goes into the CQE.
-    pub(super) data: Vec<u8>,
+    pub(super) data: Option<Box<[u8; size_of::<Cqe>()]>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Awaits {
     Nothing,
-    Acknowledgement { packets: u32 },
+    Acknowledgement { packets: u64 },
     Response { received: usize },
 }
 
@@ -51,7 +52,7 @@ impl Qp {
         for sent in &mut requester.in_flight {
             match sent.awaits {
                 Awaits::Nothing => {}
-                Awaits::Acknowledgement { packets } if link.has_acknowledged(packets) => {
+                Awaits::Acknowledgement { packets } if packets <= link.acknowledged => {
                     sent.awaits = Awaits::Nothing;
                     (requester.is_established, requester.retries_used, requester.rnr_retries_used) =
                         (true, 0, 0);
@@ -69,12 +70,15 @@ impl Qp {
                     len: sent.len.into(),
                     ..self.send_cqe(cqe::Opcode::Request, sent.counter, sent.opcode.code())
                 };
-                core.write_cqe(self.config.send_cq, cqe, &sent.data);
+                match &sent.data {
+                    Some(data) => core.write_cqe(self.config.send_cq, cqe, &data[..sent.len as usize]),
+                    None => core.write_plain_cqe(self.config.send_cq, cqe),
+                }
             }
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_cqe(&self, opcode: cqe::Opcode, counter: WqeCounter, wqe_opcode: u8) -> Cqe {
         Cqe {
             opcode_and_qp: (u32::from(wqe_opcode) << 24 | self.number).into(),
@@ -82,10 +86,21 @@ impl Qp {
         }
     }
 
+    /// Makes sure of a turn when the requests that [went express](super::express) have been acknowledged, since
+    /// the next may have to wait for them.
+    pub(super) fn await_unsignalled(&mut self, core: &mut Core<impl Host>) {
+        self.retire(core);
+        let is_open = self.requester.in_flight.back().is_some_and(|sent| sent.awaits != Awaits::Nothing);
+        if let Some(link) = self.requester.link.filter(|_| is_open).and_then(|id| core.links.get_mut(id)) {
+            link.await_acknowledgement(self.number);
+        }
+    }
+
     /// Takes a packet that answers one of this queue pair's requests.
     pub(super) fn take_answer(
         &mut self,
         core: &mut Core<impl Host>,
+        link: LinkId,
         kind: Kind,
         header: &Header,
         payload: &[u8],
@@ -110,7 +125,8 @@ impl Qp {
         }
         match kind {
             Kind::Response => {
-                if let Err(syndrome) = self.take_response(core, earlier, payload) {
+                let data = core.data_of(link, header, payload).ok_or(Syndrome::LocalOperation);
+                if let Err(syndrome) = data.and_then(|data| self.take_response(core, earlier, data)) {
                     self.fail_oldest(core, syndrome);
                 }
             }
@@ -126,7 +142,7 @@ impl Qp {
         &mut self,
         core: &mut Core<impl Host>,
         position: usize,
-        payload: &[u8],
+        payload: Payload<'_>,
     ) -> Result<(), Syndrome> {
         let &Sent { counter, signalled, len, awaits, .. } = &self.requester.in_flight[position];
         let (len, Awaits::Response { received }) = (len as usize, awaits) else {
@@ -137,7 +153,8 @@ impl Qp {
         }
         let fits_cqe = || core.cqs.get(self.config.send_cq).is_some_and(|cq| len <= cq.data_room());
         if self.config.scatter_responses && signalled && fits_cqe() {
-            self.requester.in_flight[position].data.extend(payload);
+            let data = self.requester.in_flight[position].data.get_or_insert_with(|| Box::new([0; _]));
+            data[received..][..payload.len()].copy_from_slice(payload.bytes().ok_or(Syndrome::BadResponse)?);
         } else {
             let mut room = core.scratch.take().unwrap_or_else(|| Box::new([0; WQE_ROOM]));
             let wqe = self
@@ -148,6 +165,9 @@ impl Qp {
                 .and_then(|wqe| core.scatter(self.accessor(), wqe.pieces(), received, payload));
             core.scratch = Some(room);
             stored?;
+        }
+        if let Some(reason) = payload.recalled() {
+            return Err(Syndrome::from_code(reason).unwrap_or(Syndrome::BadResponse));
         }
         let (requester, received) = (&mut self.requester, received + payload.len());
         requester.in_flight[position].awaits =
@@ -163,7 +183,8 @@ impl Qp {
     }
 
     /// Forgets that the unfinished requests have been sent, so that `next` is the oldest of them.
-    fn rewind(&mut self) {
+    fn rewind(&mut self, core: &mut Core<impl Host>) {
+        core.links.recall_qp(self.number, false);
         let requester = &mut self.requester;
         let finished = requester.in_flight.iter().take_while(|sent| sent.awaits == Awaits::Nothing).count();
         if let Some(oldest) = requester.in_flight.get(finished) {
@@ -177,7 +198,7 @@ impl Qp {
 
     /// The oldest unfinished request has met silence, or no receive: tries it again later, or gives up.
     pub(super) fn go_back(&mut self, core: &mut Core<impl Host>, reason: Kind, rnr_timer: u8) {
-        self.rewind();
+        self.rewind(core);
         let (requester, attributes) = (&mut self.requester, &self.attributes);
         let for_receive = reason == Kind::NotReady;
         let (delay, then_fail) = if for_receive {
@@ -214,7 +235,7 @@ impl Qp {
 
     /// Completes the oldest unfinished request in error, and flushes those behind it.
     pub(super) fn fail_oldest(&mut self, core: &mut Core<impl Host>, syndrome: Syndrome) {
-        self.rewind();
+        self.rewind(core);
         self.complete_finished(core);
         self.complete_next_in_error(core, syndrome);
         if self.config.transport.is_reliable() || self.config.transport == Transport::Local {
@@ -227,7 +248,7 @@ impl Qp {
 
     pub(super) fn flush_sends(&mut self, core: &mut Core<impl Host>) {
         self.note_acknowledgements(core);
-        self.rewind();
+        self.rewind(core);
         self.complete_finished(core);
         while self.requester.next != self.requester.announced {
             self.complete_next_in_error(core, Syndrome::Flushed);

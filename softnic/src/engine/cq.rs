@@ -84,13 +84,22 @@ impl Cq {
         self.config.entry_bytes / 2
     }
 
-    #[inline]
-    fn has_room(&mut self, host: &impl Host) -> bool {
-        let is_full = |cq: &Self| cq.produced.since(cq.consumed) >= cq.config.entries;
-        if is_full(self) {
-            self.consumed = read_record(host, self.config.record).map_or(self.consumed, CqIndex::new);
+    #[inline(always)]
+    fn has_room(&mut self, host: &mut impl Host) -> bool {
+        !self.overrun && self.produced.since(self.consumed) < self.config.entries || self.find_room(host)
+    }
+
+    /// Reads the consumer index, and reports an overrun if that leaves no room either.
+    #[cold]
+    fn find_room(&mut self, host: &mut impl Host) -> bool {
+        self.consumed = read_record(host, self.config.record).map_or(self.consumed, CqIndex::new);
+        let is_full =
+            !self.config.ignore_overrun && self.produced.since(self.consumed) >= self.config.entries;
+        if is_full && !std::mem::replace(&mut self.overrun, true) {
+            host.violation(&Violation::CqOverrun { cq: self.number, entries: self.config.entries });
+            host.event(Event::CqError(self.number));
         }
-        !self.overrun && (self.config.ignore_overrun || !is_full(self))
+        !self.overrun
     }
 
     fn notify(&mut self, host: &mut impl Host) {
@@ -101,14 +110,21 @@ impl Cq {
 
 impl<H: Host> Core<H> {
     /// Writes one entry, with `data` inside it if that is not empty.
-    #[inline]
-    pub(super) fn write_cqe(&mut self, number: u32, mut cqe: Cqe, data: &[u8]) {
+    #[inline(never)]
+    pub(super) fn write_cqe(&mut self, number: u32, cqe: Cqe, data: &[u8]) {
+        self.write_entry(number, cqe, data);
+    }
+
+    /// The same with no data, where the entry is built in registers.
+    #[inline(always)]
+    pub(super) fn write_plain_cqe(&mut self, number: u32, cqe: Cqe) {
+        self.write_entry(number, cqe, &[]);
+    }
+
+    #[inline(always)]
+    fn write_entry(&mut self, number: u32, mut cqe: Cqe, data: &[u8]) {
         let (host, Some(cq)) = (&mut self.host, self.cqs.get_mut(number)) else { return };
         if !cq.has_room(host) {
-            if !std::mem::replace(&mut cq.overrun, true) {
-                host.violation(&Violation::CqOverrun { cq: number, entries: cq.config.entries });
-                host.event(Event::CqError(number));
-            }
             return;
         }
         let CqConfig { ring, entries, entry_bytes, timestamps, .. } = &cq.config;
@@ -125,7 +141,9 @@ impl<H: Host> Core<H> {
             cqe.as_mut_bytes()[..data.len()].copy_from_slice(data);
         }
         host.cqe(number, &cqe);
-        if ring.write(host, entry + entry_bytes - CQE_BYTES, cqe.as_bytes()).is_none() {
+        // The last word holds the owner bit, and is released behind everything that the engine has written.
+        let place = ring.run(host, entry + entry_bytes - CQE_BYTES, CQE_BYTES);
+        if place.and_then(|place| place.store_line(zerocopy::transmute!(cqe))).is_none() {
             cq.overrun = true;
             return host.event(Event::CqError(number));
         }
@@ -140,6 +158,7 @@ impl<H: Host> Core<H> {
     }
 
     /// Raises the event for so many more entries, unless moderation holds it back.
+    #[inline(never)]
     fn raise_event(&mut self, number: u32, entries: u32) {
         let Some(cq) = self.cqs.get_mut(number) else { return };
         let (count, period) = cq.moderation;

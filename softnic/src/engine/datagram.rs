@@ -5,6 +5,7 @@ use bareverbs_mlx5::wqe::{Opcode, Wqe};
 use bareverbs_uverbs::{Gid, GidKind};
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::memory::Payload;
 use super::packet::{Header, Hello, Kind};
 use super::qp::Qp;
 use super::requester::{Stop, gather};
@@ -39,7 +40,7 @@ impl Qp {
         let own = if self.config.transport == Transport::Management { 1 } else { self.number };
         let header = Header {
             source: self.config.datagram_source.unwrap_or(own),
-            ..self.header(Kind::Datagram, destination, wqe, len)
+            ..self.header(Kind::Datagram, destination, wqe.control(), len)
         };
         let fill = |room: &mut [u8]| {
             let (prefix, data) = room.split_at_mut(size_of::<Hello>());
@@ -64,9 +65,15 @@ impl Qp {
             .faults
             .pass(Stage::Receive)
             .and_then(|()| {
-                self.fill_receive(core, receive, total, 0, route_header.as_ref().map_or(&[], |bytes| bytes))
+                self.fill_receive(
+                    core,
+                    receive,
+                    total,
+                    0,
+                    Payload::Bytes(route_header.as_ref().map_or(&[], |bytes| bytes)),
+                )
             })
-            .and_then(|()| self.fill_receive(core, receive, total, ROUTE_HEADER_BYTES, data));
+            .and_then(|()| self.fill_receive(core, receive, total, ROUTE_HEADER_BYTES, Payload::Bytes(data)));
         if let Err(syndrome) = filled {
             self.fail_receive(core, receive, syndrome);
             return self.fail(core);

@@ -14,20 +14,29 @@ pub(super) const WQE_ROOM: usize = (MAX_UNITS * UNIT_BYTES).next_multiple_of(BLO
 
 impl<H: Host> Engine<H> {
     /// Takes a write to a send doorbell of a UAR: its first eight bytes, or a whole BlueFlame copy.
+    #[inline(always)]
     pub fn doorbell(&mut self, uar: u32, bytes: &[u8]) {
         let Some(first) = bytes.first_chunk::<8>() else { return };
         let mut control = Control::new_zeroed();
         control.as_mut_bytes()[..first.len()].copy_from_slice(first);
         let (core, number, object) = (&mut self.core, control.qp_number(), "queue pair");
-        let accepted = match self.qps.get_mut(number) {
-            None => Err(Violation::UnknownQueue { object, number }),
-            Some(qp) if qp.config.uar != uar => {
-                Err(Violation::WrongUar { object, number, used: uar, own: qp.config.uar })
-            }
-            Some(qp) => qp.accept_doorbell(core, &control, bytes).map(|()| qp.transmit(core)),
+        let Some(qp) = self.qps.get_mut(number) else {
+            return core.host.violation(&Violation::UnknownQueue { object, number });
         };
-        if let Err(violation) = accepted {
-            core.host.violation(&violation);
+        if qp.config.uar != uar {
+            return core.host.violation(&Violation::WrongUar {
+                object,
+                number,
+                used: uar,
+                own: qp.config.uar,
+            });
+        }
+        if let Some(link) = qp.requester.link.and_then(|id| core.links.get_mut(id)) {
+            link.claim_next_slot();
+        }
+        match qp.accept_doorbell(core, &control, bytes) {
+            Ok(()) => qp.transmit_fresh(core),
+            Err(violation) => core.host.violation(&violation),
         }
         self.run_loopback();
     }
@@ -44,7 +53,7 @@ impl<H: Host> Engine<H> {
 impl Qp {
     /// Only the WQEs up to the doorbell's own are announced, even if the record is ahead. A card may fetch
     /// more, but then a slot could be reused before its BlueFlame copy has been compared with it.
-    #[inline]
+    #[inline(always)]
     fn accept_doorbell(
         &mut self,
         core: &Core<impl Host>,
@@ -82,19 +91,25 @@ impl Qp {
                 .get(std::mem::offset_of!(Control, flags))
                 .is_some_and(|flags| flags & flag::COMPLETION != 0);
             self.requester.signalled_nop = signalled.then_some(counter);
-        } else if core.host.is_strict() {
-            let mut room = [0; WQE_ROOM];
-            let ring = self.fetch(&core.host, counter, &mut room).unwrap_or_default();
-            let cut_short = (bytes.len() > 8 && bytes.len() < ring.len()).then_some(bytes.len());
-            if let Some(offset) = ring.iter().zip(bytes).position(|(ring, copy)| ring != copy).or(cut_short) {
-                return Err(Violation::BlueFlameMismatch { qp, counter: counter.get(), offset });
-            }
+        } else if core.host.is_strict()
+            && let Some(offset) = self.first_difference(&core.host, counter, bytes)
+        {
+            return Err(Violation::BlueFlameMismatch { qp, counter: counter.get(), offset });
         }
         self.requester.announced = end;
         Ok(())
     }
 
-    #[inline]
+    /// Where what was written to the register departs from the WQE in the ring.
+    #[inline(never)]
+    fn first_difference(&self, host: &impl Host, counter: WqeCounter, bytes: &[u8]) -> Option<usize> {
+        let mut room = [0; WQE_ROOM];
+        let ring = self.fetch(host, counter, &mut room).unwrap_or_default();
+        let cut_short = (bytes.len() > 8 && bytes.len() < ring.len()).then_some(bytes.len());
+        ring.iter().zip(bytes).position(|(ring, copy)| ring != copy).or(cut_short)
+    }
+
+    #[inline(always)]
     pub(super) fn send_record(&self, core: &Core<impl Host>) -> WqeCounter {
         let record = read_record(&core.host, self.config.record.wrapping_add(4));
         record.map_or(self.requester.announced, |record| WqeCounter::new(record as u16))

@@ -52,7 +52,11 @@ pub struct PortAddress {
 /// # Safety
 /// A pointer from [`memory`](Self::memory) is valid for reads and writes of that length until the engine's
 /// call returns, for every address in a ring, a record or a key that the door has given the engine.
+/// One from [`borrow`](Self::borrow) is valid for reads until then, or until the next call of that.
 pub unsafe trait Host {
+    /// Whether [`wqe`](Self::wqe) does anything.
+    const SEES_WQES: bool = false;
+
     /// Where `len` bytes at a bus address are, if they exist.
     fn memory(&self, address: u64, len: usize) -> Option<NonNull<u8>>;
 
@@ -71,6 +75,13 @@ pub unsafe trait Host {
     /// The link that leads to the queue pair with this number, which may be added to `links` now.
     fn route(&mut self, _qp_number: u32, _links: &mut Links) -> Option<LinkId> {
         Some(LinkId::LOOPBACK)
+    }
+
+    /// Where `len` bytes at `offset` in the [shared memory](super::Key::shared_offset) of a link's peer are. It is
+    /// asked only of links that [accept loans](Links::accept_loans), and for at most
+    /// [`MAX_LOAN_BYTES`](super::MAX_LOAN_BYTES).
+    fn borrow(&mut self, _link: LinkId, _offset: u64, _len: usize) -> Option<NonNull<u8>> {
+        None
     }
 
     /// Whether to make the checks that cost time on every doorbell.

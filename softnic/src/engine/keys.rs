@@ -1,7 +1,8 @@
 //! Memory keys: who may reach which addresses, and where those are.
 
 use super::Host;
-use super::memory::{Run, visit_pages};
+use super::memory::{Payload, Run, visit_pages};
+use super::qp::Qp;
 use super::table::Table;
 
 bareverbs_uverbs::abi_numbers! {
@@ -37,10 +38,13 @@ pub struct Key {
     pub remote_invalidate: bool,
     /// Where its addresses are.
     pub translation: Translation,
+    /// Where its first byte is in the memory that peers can map, if it lies there in one piece.
+    pub shared_offset: Option<u64>,
 }
 
 /// Where a key's addresses are.
 #[derive(Debug, Clone, Default)]
+#[repr(u8)]
 pub enum Translation {
     /// They are bus addresses.
     #[default]
@@ -85,9 +89,18 @@ pub(super) struct Place {
 }
 
 impl Place {
+    #[inline]
     pub(super) fn plus(self, bytes: usize) -> Self {
         Self { address: self.address.wrapping_add(bytes as u64), ..self }
     }
+}
+
+/// Memory that a peer can read for itself.
+#[derive(Clone, Copy)]
+pub(super) struct Lendable {
+    pub(super) offset: u64,
+    /// The indices of the key that was named, and of the region under it.
+    pub(super) keys: [u32; 2],
 }
 
 #[derive(Default)]
@@ -97,13 +110,54 @@ pub(super) struct Keys {
 
 impl Keys {
     /// The key that `value` names, if `by` may use it at all.
-    #[inline]
+    #[inline(always)]
     pub(super) fn usable(&self, value: u32, by: Accessor) -> Option<&Key> {
-        self.table.get(value >> 8).filter(|key| {
-            !key.free
-                && key.variant == value as u8
-                && by.domain.is_none_or(|domain| domain == key.domain)
-                && key.bound_qp.is_none_or(|qp| qp == by.qp)
+        let key = self.table.get(value >> 8)?;
+        let is_foreign = matches!(by.domain, Some(domain) if domain != key.domain)
+            || matches!(key.bound_qp, Some(qp) if qp != by.qp);
+        if key.free || key.variant != value as u8 || is_foreign { None } else { Some(key) }
+    }
+
+    /// The key that grants `right` over all `len` bytes at `place`, and their offset in it.
+    #[inline(always)]
+    fn open(&self, by: Accessor, right: u8, place: Place, len: usize) -> Option<(&Key, u64)> {
+        let key = self.usable(place.key, by).filter(|key| key.rights & right != 0)?;
+        let offset = place.address.checked_sub(key.start)?;
+        (offset.checked_add(len as u64)? <= key.len).then_some((key, offset))
+    }
+
+    /// The `len` bytes at `place`, if they can be [visited](Self::visit) and lie in one piece.
+    #[inline(always)]
+    pub(super) fn run(&self, host: &impl Host, qp: &Qp, right: u8, place: Place, len: usize) -> Option<Run> {
+        let by = qp.accessor();
+        if by.reserved_lkey.is_none()
+            && let (Key { translation: Translation::Contiguous(start), .. }, offset) =
+                self.open(by, right, place, len)?
+        {
+            return Run::at(host, start.wrapping_add(offset), len);
+        }
+        self.translated_run(host, qp, right, place, len)
+    }
+
+    #[cold]
+    fn translated_run(&self, host: &impl Host, qp: &Qp, right: u8, place: Place, len: usize) -> Option<Run> {
+        let mut last = None;
+        self.visit(host, qp.accessor(), right, place, len, |run| last = Some(run))?;
+        last.filter(|run| run.len() == len)
+    }
+
+    /// The same bytes, for reading by a peer: those of a region, or of a window on one.
+    pub(super) fn lendable(&self, by: Accessor, right: u8, place: Place, len: usize) -> Option<Lendable> {
+        let (mut key, mut offset) = self.open(by, right, place, len)?;
+        let mut region = place.key;
+        if let Translation::Indirect(entries) = &key.translation {
+            let entry = entries.first().filter(|entry| offset + len as u64 <= entry.len.into())?;
+            let under = Place { key: entry.key, address: entry.address.checked_add(offset)? };
+            (region, (key, offset)) = (entry.key, self.open(by, right::LOCAL_READ, under, len)?);
+        }
+        Some(Lendable {
+            offset: key.shared_offset?.checked_add(offset)?,
+            keys: [place.key >> 8, region >> 8],
         })
     }
 
@@ -139,9 +193,7 @@ impl Keys {
         if by.reserved_lkey == Some(place.key) && right <= right::LOCAL_WRITE && depth == MAX_INDIRECTION {
             return Run::at(host, place.address, len).map(visit);
         }
-        let key = self.usable(place.key, by).filter(|key| key.rights & right != 0)?;
-        let mut offset = place.address.checked_sub(key.start)?;
-        offset.checked_add(len as u64).filter(|&end| end <= key.len)?;
+        let (key, mut offset) = self.open(by, right, place, len)?;
         match &key.translation {
             Translation::Identity => Run::at(host, place.address, len).map(visit),
             Translation::Contiguous(start) => Run::at(host, start.checked_add(offset)?, len).map(visit),
@@ -188,8 +240,8 @@ impl Keys {
         by: Accessor,
         right: u8,
         place: Place,
-        mut from: &[u8],
+        mut from: Payload<'_>,
     ) -> Option<()> {
-        self.visit(host, by, right, place, from.len(), |run| run.store(&mut from))
+        self.visit(host, by, right, place, from.len(), |run| run.store_payload(&mut from))
     }
 }

@@ -1,4 +1,4 @@
-//! The wire between two engines: a single-producer, single-consumer ring in each direction.
+//! The wire between two engines: a single-producer, single-consumer [`Lane`] in each direction.
 //!
 //! A packet takes one cache line, which also holds a payload of up to 32 bytes; a longer one lies in a ring of
 //! bytes beside it. The consumer never waits for anything but its own memory, so no queue pair holds up another.
@@ -6,112 +6,84 @@
 //! Having handled a packet acknowledges it, unless a refusal was sent first. That count rides on every packet
 //! in the other direction, and also stands in a line of its own.
 
+use std::cell::UnsafeCell;
 use std::collections::VecDeque;
 use std::io;
-use std::mem::offset_of;
+use std::ops::Deref;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, Ordering, fence};
 
 use bareverbs_uverbs::Mapping;
 
+use super::lane::{self, Freed, LINE_BYTES, Position};
+use super::loan::Lent;
+use super::pacing::{BATCH_PACKETS, Gathering, Pacing, pace};
 use super::packet::{Header, MAX_PAYLOAD};
+use super::prefetch;
 use super::reply::Reply;
 
-const SLOTS: u32 = 1024;
+pub(super) const SLOTS: usize = 1024;
 const BULK_BYTES: u32 = 256 << 10;
 const INLINE_BYTES: usize = 32;
-const LINE_BYTES: u32 = 64;
+/// How many slots ahead the producer of a burst claims lines. The near ones repair what the consumer has taken back.
+const CLAIMED_AHEAD: [u64; 3] = [1, 4, 24];
+/// The longest payload whose lines it claims.
+const CLAIMED_BYTES: usize = 2 << 10;
 
-#[repr(C, align(64))]
-struct Slot {
-    /// The number of packets up to and including this one. It is written last.
-    sequence: AtomicU32,
+#[repr(C)]
+pub(super) struct Packet {
     acknowledged: u32,
     header: Header,
     payload: [u8; INLINE_BYTES],
 }
 
-const _: () = assert!(size_of::<Slot>() == LINE_BYTES as usize);
+const _: () = assert!(size_of::<u32>() + size_of::<Packet>() == LINE_BYTES as usize);
+const _: () = assert!((size_of::<u32>() + std::mem::offset_of!(Packet, header)).is_multiple_of(8));
 
-/// What the consumer tells the producer.
-#[repr(C, align(128))]
-struct Progress {
-    consumed: AtomicU32,
-    bulk_consumed: AtomicU32,
-    acknowledged: AtomicU32,
-}
+type Lane = lane::Lane<UnsafeCell<Packet>, SLOTS, BULK_BYTES>;
 
-/// Set by a consumer that is about to sleep, and cleared by the peer that wakes it.
-#[repr(C, align(128))]
-struct Sleeping(AtomicU32);
-
-/// One direction. All zeros is empty.
 #[repr(C)]
-struct Lane {
-    progress: Progress,
-    sleeping: Sleeping,
-    slots: [Slot; SLOTS as usize],
-    bulk: [u8; BULK_BYTES as usize],
+struct Memory {
+    lane: Lane,
+    bulk: UnsafeCell<[u8; BULK_BYTES as usize]>,
 }
 
-#[derive(Clone, Copy)]
-struct LanePointer(NonNull<Lane>);
+/// One direction, in the mapping that its link owns.
+pub(super) struct Direction(NonNull<Memory>);
 
-// SAFETY: it points into the mapping that its link owns.
-unsafe impl Send for LanePointer {}
+// SAFETY: the mapping belongs to no thread.
+unsafe impl Send for Direction {}
 
-impl LanePointer {
-    #[inline]
-    fn progress(&self) -> &Progress {
-        // SAFETY: the lane is mapped, and the field holds only atomics.
-        unsafe { &(*self.0.as_ptr()).progress }
+impl Deref for Direction {
+    type Target = Lane;
+
+    #[inline(always)]
+    fn deref(&self) -> &Lane {
+        // SAFETY: it is mapped, holds only atomics and cells, and is valid whatever its bytes are.
+        unsafe { &self.0.as_ref().lane }
     }
+}
 
-    #[inline]
-    fn sleeping(&self) -> &AtomicU32 {
-        // SAFETY: as above.
-        unsafe { &(*self.0.as_ptr()).sleeping.0 }
-    }
-
-    #[inline]
-    fn slot(&self, packets: u32) -> *mut Slot {
-        // SAFETY: the lane is mapped, and the index is in range.
-        unsafe { &raw mut (*self.0.as_ptr()).slots[(packets % SLOTS) as usize] }
-    }
-
-    #[inline]
-    fn sequence(&self, packets: u32) -> &AtomicU32 {
-        // SAFETY: the slot is mapped, and the field is an atomic.
-        unsafe { &(*self.slot(packets)).sequence }
-    }
-
-    /// Where the payload of the packet at `position` is, and the position behind that packet. Both ends work
-    /// this out alike, so no offset crosses the link. `len` is at most [`MAX_PAYLOAD`].
-    #[inline]
-    fn payload(&self, position: Position, len: usize) -> (NonNull<[u8]>, Position) {
-        let packets = position.packets.wrapping_add(1);
-        let (offset, bulk) = if len <= INLINE_BYTES {
-            let slot = offset_of!(Lane, slots) + (position.packets % SLOTS * LINE_BYTES) as usize;
-            (slot + offset_of!(Slot, payload), position.bulk)
+impl Direction {
+    /// The payload of the packet at `at`, and the position behind that packet. `len` is at most [`MAX_PAYLOAD`].
+    #[inline(always)]
+    fn payload(&self, at: Position, len: usize) -> (NonNull<[u8]>, Position) {
+        let (start, end) = if len <= INLINE_BYTES {
+            // SAFETY: this only computes an address in the slot.
+            let start = unsafe { &raw mut (*self.body(at.packets).get()).payload };
+            (start.cast(), Position { packets: at.packets + 1, ..at })
         } else {
-            let (taken, to_end) =
-                ((len as u32).next_multiple_of(LINE_BYTES), BULK_BYTES - position.bulk % BULK_BYTES);
-            let start = position.bulk.wrapping_add(if taken > to_end { to_end } else { 0 });
-            (offset_of!(Lane, bulk) + (start % BULK_BYTES) as usize, start.wrapping_add(taken))
+            let (offset, end) = Lane::place(at, len as u32);
+            (self.bulk_at(offset as u32), end)
         };
-        // SAFETY: either way, the payload lies inside the lane.
-        (
-            NonNull::slice_from_raw_parts(unsafe { self.0.cast::<u8>().add(offset) }, len),
-            Position { packets, bulk },
-        )
+        // SAFETY: either way, the payload lies inside the mapping.
+        (NonNull::slice_from_raw_parts(unsafe { NonNull::new_unchecked(start) }, len), end)
     }
-}
 
-/// How many packets, and how many bulk bytes, lie before a place in a lane.
-#[derive(Default, Clone, Copy)]
-struct Position {
-    packets: u32,
-    bulk: u32,
+    #[inline(always)]
+    fn bulk_at(&self, position: u32) -> *mut u8 {
+        // SAFETY: as for `deref`.
+        unsafe { self.0.as_ref() }.bulk.get().cast::<u8>().wrapping_add((position % BULK_BYTES) as usize)
+    }
 }
 
 /// Names a link. No name is used twice.
@@ -126,25 +98,28 @@ impl LinkId {
 /// One end of the wire between two engines.
 pub struct Link {
     pub(super) id: LinkId,
-    outgoing: LanePointer,
-    incoming: LanePointer,
+    pub(super) outgoing: Direction,
+    pub(super) incoming: Direction,
     sent: Position,
-    /// How far the peer had consumed when that was last read.
-    freed: Position,
+    pub(super) freed: Freed,
     received: Position,
     /// The packets that this end may acknowledge: none from the first whose refusal has yet to be sent.
-    acknowledgeable: u32,
+    acknowledgeable: u64,
     /// The packets of this end that the peer has acknowledged.
-    pub(super) acknowledged: u32,
+    pub(super) acknowledged: u64,
+    pub(super) gathering: Gathering,
     /// Whether the peer has something new to see.
     has_news: bool,
-    /// The packet count at the end of each message in flight, and its queue pair.
-    pub(super) awaited: VecDeque<(u32, u32)>,
+    /// Queue pairs that have something to do once so many packets are acknowledged, in that order.
+    pub(super) awaited: VecDeque<(u64, u32)>,
+    pub(super) pacing: Pacing,
     /// Queue pairs that wait for room.
     pub(super) blocked: VecDeque<u32>,
     /// Answers that wait for room, in the order of their requests.
     pub(super) replies: VecDeque<Reply>,
     pub(super) unsent_refusals: usize,
+    /// The loans that the peer may not have finished with, oldest first.
+    pub(super) loans: VecDeque<Lent>,
     /// The peer has broken the protocol.
     pub(super) is_corrupt: bool,
     _memory: Mapping,
@@ -152,48 +127,84 @@ pub struct Link {
 
 impl Link {
     /// The size of the memory that the two ends share.
-    pub const SHARED_BYTES: usize = 2 * size_of::<Lane>();
+    pub const SHARED_BYTES: usize = 2 * size_of::<Memory>();
 
     /// One end, on memory that began as zeros. The other end passes the opposite `is_first`.
     ///
     /// # Panics
     /// If the memory is shorter than [`SHARED_BYTES`](Self::SHARED_BYTES).
-    pub fn new(memory: Mapping, is_first: bool) -> Self {
+    pub(crate) fn new(memory: Mapping, is_first: bool) -> Self {
         Self::on_lanes(memory, usize::from(is_first), usize::from(!is_first))
     }
 
     fn on_lanes(memory: Mapping, outgoing: usize, incoming: usize) -> Self {
-        assert!(memory.size() >= (outgoing.max(incoming) + 1) * size_of::<Lane>());
+        assert!(memory.size() >= (outgoing.max(incoming) + 1) * size_of::<Memory>());
         let [outgoing, incoming] =
-            [outgoing, incoming].map(|lane| LanePointer(memory.at(lane * size_of::<Lane>()).cast()));
+            [outgoing, incoming].map(|lane| Direction(memory.at(lane * size_of::<Memory>()).cast()));
         Self {
             id: LinkId::LOOPBACK,
             outgoing,
             incoming,
             sent: Position::default(),
-            freed: Position::default(),
+            freed: Freed::default(),
             received: Position::default(),
             acknowledgeable: 0,
             acknowledged: 0,
             has_news: false,
             awaited: VecDeque::new(),
+            pacing: Pacing::default(),
             blocked: VecDeque::new(),
             replies: VecDeque::new(),
             unsent_refusals: 0,
+            loans: VecDeque::new(),
             is_corrupt: false,
+            gathering: Gathering::default(),
             _memory: memory,
         }
     }
 
-    /// How many packets have been sent.
-    #[inline]
-    pub(super) fn packets_sent(&self) -> u32 {
+    #[inline(always)]
+    pub(super) fn packets_sent(&self) -> u64 {
         self.sent.packets
     }
 
+    #[inline(always)]
+    pub(super) fn packets_received(&self) -> u64 {
+        self.received.packets
+    }
+
+    /// Gives queue pair `number` a turn once everything sent so far has been acknowledged.
     #[inline]
-    pub(super) fn has_acknowledged(&self, packets: u32) -> bool {
-        self.acknowledged.wrapping_sub(packets).cast_signed() >= 0
+    pub(super) fn await_acknowledgement(&mut self, number: u32) {
+        if self.awaited.is_empty() {
+            self.pacing.begin(self.received.packets);
+        }
+        self.awaited.push_back((self.sent.packets, number));
+    }
+
+    /// Takes the peer's count of acknowledged packets, unless that is stale. Returns whether a queue pair's turn
+    /// has come.
+    #[inline(always)]
+    pub(super) fn note_acknowledgement(&mut self, packets: u32) -> bool {
+        let open = u64::from((self.sent.packets as u32).wrapping_sub(packets));
+        if open < self.sent.packets - self.acknowledged {
+            self.acknowledged = self.sent.packets - open;
+        }
+        self.awaited.front().is_some_and(|&(end, _)| end <= self.acknowledged)
+    }
+
+    /// Whether anything waits for the peer's progress.
+    #[inline(always)]
+    pub(super) fn is_waiting(&self) -> bool {
+        self.awaited.len() | self.blocked.len() | self.replies.len() != 0
+    }
+
+    /// Room for a packet with a payload of `len` bytes, if there is any.
+    #[inline(always)]
+    pub(super) fn reserve(&mut self, len: usize) -> Option<Room<'_>> {
+        assert!(len <= MAX_PAYLOAD);
+        let (payload, end) = self.outgoing.payload(self.sent, len);
+        self.outgoing.has_room(end, &mut self.freed).then_some(Room { link: self, payload, end })
     }
 
     /// Sends a packet whose payload of `len` bytes `fill` writes, unless that fails. `None` means no room.
@@ -204,33 +215,27 @@ impl Link {
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
     ) -> Option<Result<(), E>> {
-        assert!(len <= MAX_PAYLOAD);
-        let (mut payload, end) = self.outgoing.payload(self.sent, len);
-        let fits = |freed: Position| {
-            end.packets.wrapping_sub(freed.packets) <= SLOTS
-                && end.bulk.wrapping_sub(freed.bulk) <= BULK_BYTES
-        };
-        if !fits(self.freed) {
-            let progress = self.outgoing.progress();
-            self.freed = Position {
-                packets: progress.consumed.load(Ordering::Acquire),
-                bulk: progress.bulk_consumed.load(Ordering::Acquire),
-            };
-            if !fits(self.freed) {
-                return None;
+        let mut room = self.reserve(len)?;
+        Some(fill(room.payload()).map(|()| room.send(header)))
+    }
+
+    /// Begins to take the next slot's line from the consumer, while its packet is still being made.
+    #[inline(always)]
+    pub(super) fn claim_next_slot(&self) {
+        prefetch::for_writing(self.outgoing.body(self.sent.packets));
+    }
+
+    /// The same for the next few packets of a burst, which are likely to have `len` bytes too.
+    #[inline(never)]
+    fn claim_ahead(&self, len: usize) {
+        for ahead in CLAIMED_AHEAD {
+            prefetch::for_writing(self.outgoing.body(self.sent.packets + ahead));
+        }
+        if len > INLINE_BYTES {
+            for line in (0..len.min(CLAIMED_BYTES) as u32).step_by(LINE_BYTES as usize) {
+                prefetch::for_writing(self.outgoing.bulk_at(self.sent.bulk.wrapping_add(line)));
             }
         }
-        // SAFETY: the consumer has left this room, and does not return before the sequence number says so.
-        Some(fill(unsafe { payload.as_mut() }).map(|()| {
-            let slot = self.outgoing.slot(self.sent.packets);
-            // SAFETY: as above.
-            unsafe {
-                ((*slot).header, (*slot).acknowledged) =
-                    (Header { len: len as u16, ..header }, self.acknowledgeable)
-            };
-            self.outgoing.sequence(self.sent.packets).store(end.packets, Ordering::Release);
-            (self.sent, self.has_news) = (end, true);
-        }))
     }
 
     /// Sends a packet whose payload is at hand. Returns whether there was room.
@@ -242,51 +247,98 @@ impl Link {
         self.send(header, payload.len(), copy).is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_packet(&self) -> bool {
-        let next = self.received.packets;
-        self.incoming.sequence(next).load(Ordering::Acquire) == next.wrapping_add(1) && !self.is_corrupt
+        self.incoming.has_packet(self.received.packets)
     }
 
-    /// The next packet, and the acknowledgement that rides on it. The payload is valid until
-    /// [`finish_packet`](Self::finish_packet).
-    #[inline]
-    pub(super) fn next_packet(&mut self) -> Option<(Header, NonNull<[u8]>, u32)> {
-        let slot = self.has_packet().then(|| self.incoming.slot(self.received.packets))?;
+    /// How many packets a poller should take now, at most.
+    #[inline(always)]
+    pub(super) fn packets_due(&mut self) -> usize {
+        if self.gathering.is_on() {
+            return self.take_batch();
+        }
+        // The first line of a longer payload then crosses together with its packet, and not behind it.
+        prefetch::for_reading(self.incoming.bulk_at(self.received.bulk));
+        usize::from(self.has_packet())
+    }
+
+    #[inline(never)]
+    fn take_batch(&mut self) -> usize {
+        let batch = self.received.packets..self.received.packets + BATCH_PACKETS as u64;
+        if !self.gathering.is_due() || !self.incoming.has_packet(batch.end - 1) {
+            return 0;
+        }
+        batch.for_each(|packet| prefetch::for_reading(self.incoming.body(packet)));
+        BATCH_PACKETS
+    }
+
+    /// Takes the next packet's header, and returns its payload and the acknowledgement that rides on it. The
+    /// payload is valid until progress has been [published](Self::publish_progress).
+    #[inline(always)]
+    pub(super) fn take_packet(&mut self, header: &mut Header) -> Option<(NonNull<[u8]>, u32)> {
+        let (lane, number) = (&*self.incoming, self.received.packets);
+        let packet = lane.has_packet(number).then(|| lane.body(number).get())?;
         // SAFETY: the producer has published the slot. The header is copied once, and checked afterwards.
-        let (header, acknowledged) =
-            unsafe { ((&raw const (*slot).header).read_volatile(), (*slot).acknowledged) };
-        self.is_corrupt = usize::from(header.len) > MAX_PAYLOAD;
-        (!self.is_corrupt)
-            .then(|| (header, self.incoming.payload(self.received, header.len.into()).0, acknowledged))
+        let (words, acknowledged) = unsafe {
+            ((&raw const (*packet).header).cast::<[u64; 3]>().read_volatile(), (*packet).acknowledged)
+        };
+        *header = zerocopy::transmute!(words);
+        if usize::from(header.len) > MAX_PAYLOAD || self.is_corrupt {
+            self.is_corrupt = true;
+            return None;
+        }
+        let payload;
+        (payload, self.received) = self.incoming.payload(self.received, header.len.into());
+        Some((payload, acknowledged))
     }
 
-    #[inline]
-    pub(super) fn finish_packet(&mut self, header: &Header) {
-        self.received = self.incoming.payload(self.received, header.len.into()).1;
+    /// Notes that every packet that has been taken has been handled.
+    #[inline(always)]
+    pub(super) fn finish_packets(&mut self) {
         if self.unsent_refusals == 0 {
             self.acknowledgeable = self.received.packets;
         }
     }
 
-    /// Tells the peer how far this end has come.
-    #[inline]
+    /// [Finishes](Self::finish_packets) the packets, and tells the peer.
+    #[inline(always)]
     pub(super) fn publish_progress(&mut self) {
-        if self.unsent_refusals == 0 {
-            self.acknowledgeable = self.received.packets;
-        }
-        let progress = self.incoming.progress();
-        progress.bulk_consumed.store(self.received.bulk, Ordering::Release);
-        progress.consumed.store(self.received.packets, Ordering::Release);
-        progress.acknowledged.store(self.acknowledgeable, Ordering::Release);
+        self.finish_packets();
+        self.incoming.release(self.received, self.acknowledgeable);
         self.has_news = true;
     }
+}
 
-    /// The acknowledgement in its own line. It counts only once every packet that is there by now has been
-    /// handled, since those may hold refusals.
-    #[inline]
-    pub(super) fn standing_acknowledgement(&self) -> u32 {
-        self.outgoing.progress().acknowledged.load(Ordering::Acquire)
+/// The place of a link's next packet.
+pub(super) struct Room<'a> {
+    link: &'a mut Link,
+    payload: NonNull<[u8]>,
+    end: Position,
+}
+
+impl Room<'_> {
+    #[inline(always)]
+    pub(super) fn payload(&mut self) -> &mut [u8] {
+        // SAFETY: the consumer has left this room, and does not return before the packet has been published.
+        unsafe { self.payload.as_mut() }
+    }
+
+    #[inline(always)]
+    pub(super) fn send(self, header: Header) {
+        let Self { link, payload, end } = self;
+        let (lane, number) = (&*link.outgoing, link.sent.packets);
+        let pace = pace(number - link.acknowledged);
+        let flags = header.flags | pace;
+        let (packet, header) =
+            (lane.body(number).get(), Header { len: payload.len() as u16, flags, ..header });
+        // SAFETY: as above.
+        unsafe { ((*packet).header, (*packet).acknowledged) = (header, link.acknowledgeable as u32) };
+        lane.publish(number);
+        (link.sent, link.has_news) = (end, true);
+        if pace != 0 {
+            link.claim_ahead(payload.len());
+        }
     }
 }
 
@@ -299,19 +351,26 @@ pub struct Links {
 
 impl Links {
     pub(super) fn new() -> io::Result<Self> {
-        Ok(Self { all: vec![Link::on_lanes(Mapping::anonymous(size_of::<Lane>())?, 0, 0)], last_id: 0 })
+        Ok(Self { all: vec![Link::on_lanes(Mapping::anonymous(size_of::<Memory>())?, 0, 0)], last_id: 0 })
     }
 
     /// Adds a link to another engine.
-    pub fn add(&mut self, link: Link) -> LinkId {
+    pub fn add(&mut self, mut link: Link) -> LinkId {
         self.last_id += 1;
-        self.all.push(Link { id: LinkId(self.last_id), ..link });
+        link.id = LinkId(self.last_id);
+        self.all.push(link);
         LinkId(self.last_id)
     }
 
-    #[inline]
+    /// The newest comes first, and the loopback link last.
+    #[inline(always)]
     pub(super) fn get_mut(&mut self, id: LinkId) -> Option<&mut Link> {
-        self.all.iter_mut().find(|link| link.id == id)
+        self.all.iter_mut().rfind(|link| link.id == id)
+    }
+
+    /// Tells a link's peer that [`Host::borrow`](super::Host::borrow) can reach what it lends.
+    pub fn accept_loans(&mut self, id: LinkId) {
+        self.get_mut(id).into_iter().for_each(|link| link.incoming.accept_loans());
     }
 
     /// The links whose peers have broken the protocol, which the door should [close](super::Engine::close_link).
@@ -321,19 +380,14 @@ impl Links {
 
     /// Asks every peer for a wake-up at its next news. Make progress once more before sleeping.
     pub fn request_wake_ups(&mut self) {
-        self.all[1..].iter().for_each(|link| link.incoming.sleeping().store(1, Ordering::Relaxed));
-        // Pairs with the fence in `wake_sleepers`: either the peer sees the flag, or this end sees its news.
-        fence(Ordering::SeqCst);
+        self.all[1..].iter().for_each(|link| link.incoming.request_wake_up());
     }
 
     /// Calls `wake` for each peer that sleeps and has news.
-    #[inline]
+    #[inline(always)]
     pub fn wake_sleepers(&mut self, mut wake: impl FnMut(LinkId)) {
-        for link in self.all[1..].iter_mut().filter(|link| link.has_news) {
-            link.has_news = false;
-            fence(Ordering::SeqCst);
-            let sleeping = link.outgoing.sleeping();
-            if sleeping.load(Ordering::Relaxed) != 0 && sleeping.swap(0, Ordering::Relaxed) != 0 {
+        for link in self.all.iter_mut().skip(1) {
+            if std::mem::take(&mut link.has_news) && link.outgoing.must_wake() {
                 wake(link.id);
             }
         }

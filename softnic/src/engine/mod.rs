@@ -10,15 +10,20 @@ mod acknowledge;
 mod cq;
 mod datagram;
 mod doorbell;
+mod express;
 mod faults;
 #[cfg(test)]
 mod fuzz;
 mod greeting;
 mod host;
 mod keys;
+mod lane;
 mod link;
+mod loan;
 mod memory;
+mod pacing;
 mod packet;
+mod prefetch;
 mod progress;
 mod qp;
 mod receive;
@@ -30,6 +35,7 @@ mod transition;
 mod umr;
 mod violation;
 
+use std::sync::atomic;
 use std::time::Instant;
 
 use bareverbs_mlx5::wqe::{DataSegment, UNIT_BYTES};
@@ -40,6 +46,8 @@ pub use host::{Event, Host, PortAddress, QpEvent};
 pub(crate) use keys::MAX_INDIRECT_ENTRIES;
 pub use keys::{IndirectEntry, Key, Translation, right};
 pub use link::{Link, LinkId, Links};
+pub use loan::MAX_LOAN_BYTES;
+pub(crate) use loan::MIN_LOAN_BYTES;
 pub use memory::Area;
 pub use progress::Pending;
 pub use qp::{Path, QpConfig, Receives, Transport};
@@ -157,8 +165,9 @@ impl<H: Host> Engine<H> {
         self.core.keys.table.get(index).ok_or(Refused::Missing)
     }
 
-    /// Destroys a memory key. The engine never touches its memory again.
+    /// Destroys a memory key. Neither this engine nor a peer uses its memory again.
     pub fn destroy_key(&mut self, index: u32) -> Result<(), Refused> {
+        self.core.links.recall_key(index);
         self.core.keys.table.remove(index).map(drop)
     }
 

@@ -32,8 +32,8 @@ bareverbs_uverbs::coded_enums! {
 }
 
 bareverbs_uverbs::abi_numbers! {
-    /// Bits of [`Header::flags`].
-    flag: u8 { FIRST = 1, SOLICITED = 2, UNRELIABLE = 4, DYNAMIC = 8 }
+    /// Bits of [`Header::flags`]. `BURST` and `STREAM` say that some, or many, earlier packets were unacknowledged.
+    flag: u8 { FIRST = 1, SOLICITED = 2, UNRELIABLE = 4, DYNAMIC = 8, LENT = 16, BURST = 32, STREAM = 64 }
 }
 
 /// What every packet says. An answer repeats the `counter` and the `attempt` of its request.
@@ -58,12 +58,12 @@ pub(super) struct Header {
 }
 
 impl Header {
-    #[inline]
+    #[inline(always)]
     pub(super) fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn opcode(&self) -> Opcode {
         Opcode::from_code(self.opcode).unwrap_or(Opcode::Nop)
     }
@@ -74,6 +74,7 @@ impl Header {
             source: self.destination,
             value: value.into(),
             kind: kind.code(),
+            flags: self.flags & !(flag::LENT | flag::BURST | flag::STREAM),
             len: 0,
             ..*self
         }

@@ -4,15 +4,17 @@ use std::time::{Duration, Instant};
 
 use bareverbs_uverbs::QpState;
 
-use super::packet::{Header, Kind};
+use super::link::SLOTS;
+use super::pacing::BATCH_PACKETS;
+use super::packet::{Header, Kind, MAX_PAYLOAD, flag};
 use super::qp::Qp;
 use super::reply::Reply;
-use super::{Core, Engine, Host, LinkId, Receives};
+use super::{Core, Engine, Host, Link, LinkId, MAX_LOAN_BYTES, Receives};
 
 /// How many packets one link may deliver before the others, and the caller, get their turn.
 const PACKETS_PER_TURN: usize = 64;
 /// How many turns the loopback link gets from one doorbell.
-const LOOPBACK_TURNS: usize = 64;
+const TURNS_TO_DRAIN: usize = 64;
 /// Receives have no doorbell, so a failed queue pair's record is looked at this often.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -30,7 +32,11 @@ pub enum Pending {
 impl<H: Host> Engine<H> {
     /// Does a bounded share of all the work that there is. Returns whether there was any.
     pub fn progress(&mut self) -> bool {
-        self.run_timers() | self.poll(true)
+        let mut worked = self.run_timers() | self.follow_records();
+        for index in 0..self.core.links.all.len() {
+            worked |= self.serve_link(index);
+        }
+        worked
     }
 
     /// When [`progress`](Self::progress) is next needed.
@@ -38,7 +44,7 @@ impl<H: Host> Engine<H> {
     pub fn pending(&self) -> Pending {
         let loopback = &self.core.links.all[0];
         if !self.core.watched.is_empty()
-            || loopback.has_packet()
+            || loopback.has_packet() && !loopback.is_corrupt
             || !loopback.awaited.is_empty()
             || !loopback.blocked.is_empty()
         {
@@ -47,91 +53,132 @@ impl<H: Host> Engine<H> {
         self.core.next_timer.map_or(Pending::Nothing, Pending::At)
     }
 
-    /// The part of [`progress`](Self::progress) that needs no clock. Acknowledgements that do not ride on
-    /// packets are read only if `thorough`, since that takes their cache line away from the peer.
-    #[inline]
-    pub fn poll(&mut self, thorough: bool) -> bool {
+    /// [`progress`](Self::progress) for a caller that comes back at once. It reads no clock, and only now and then
+    /// the acknowledgements that do not ride on packets.
+    #[inline(always)]
+    pub fn poll(&mut self) -> bool {
+        let mut worked = self.core.starved.len() | self.core.watched.len() != 0 && self.follow_records();
+        let mut index = 0;
+        while let Some(link) = self.core.links.all.get_mut(index) {
+            if let due @ 1.. = link.packets_due() {
+                worked = true;
+                self.take_packets(index, due);
+                self.serve_waiters(index);
+            } else if link.is_waiting() && link.pacing.is_due() {
+                worked |= self.serve_link(index);
+            }
+            index += 1;
+        }
+        worked
+    }
+
+    /// Looks at the doorbell records of which no doorbell tells.
+    #[inline(never)]
+    fn follow_records(&mut self) -> bool {
         let mut worked = !self.core.starved.is_empty() && self.announce_receives();
         for index in 0..self.core.watched.len() {
             worked |=
                 self.qps.get_mut(self.core.watched[index]).is_some_and(|qp| qp.follow_record(&mut self.core));
         }
-        for index in 0..self.core.links.all.len() {
-            worked |= self.serve_link(index, thorough || index == 0);
-        }
         worked
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn run_loopback(&mut self) {
-        (0..LOOPBACK_TURNS).take_while(|_| self.serve_link(0, true)).for_each(drop);
+        if self.core.links.all[0].has_packet() {
+            self.drain(0);
+        }
     }
 
-    #[inline]
-    fn serve_link(&mut self, index: usize, thorough: bool) -> bool {
-        let link = &self.core.links.all[index];
-        let is_waiting = !link.awaited.is_empty() || !link.blocked.is_empty() || !link.replies.is_empty();
-        (link.has_packet() || thorough && is_waiting) && self.work_on_link(index, thorough)
+    #[inline(never)]
+    fn drain(&mut self, index: usize) {
+        let mut turns = 0;
+        while turns < TURNS_TO_DRAIN && self.serve_link(index) {
+            turns += 1;
+        }
     }
 
-    fn work_on_link(&mut self, index: usize, thorough: bool) -> bool {
+    /// Gives a link one turn at everything. Returns whether there was anything.
+    #[inline(never)]
+    fn serve_link(&mut self, index: usize) -> bool {
+        let counts = |link: &Link| (link.packets_sent(), link.packets_received(), link.acknowledged);
         let link = &self.core.links.all[index];
-        let (id, sent_before, acknowledged_before) = (link.id, link.packets_sent(), link.acknowledged);
-        let standing = (thorough && !link.awaited.is_empty()).then(|| link.standing_acknowledgement());
-        let mut packets = 0;
-        while packets < PACKETS_PER_TURN
-            && let Some((header, payload, acknowledged)) = self.core.links.all[index].next_packet()
+        let before = counts(link);
+        // It counts only once every packet that is there by now has been handled, since those may hold refusals.
+        let standing = (link.acknowledged != link.packets_sent()).then(|| link.outgoing.acknowledged());
+        if (!link.has_packet() || self.take_packets(index, PACKETS_PER_TURN))
+            && let Some(standing) = standing
+            && self.core.links.all[index].note_acknowledgement(standing)
         {
-            self.acknowledge(index, acknowledged);
+            self.serve_acknowledged(index);
+        }
+        self.serve_waiters(index);
+        counts(&self.core.links.all[index]) != before
+    }
+
+    /// Handles up to `due` packets. Returns whether there were fewer.
+    ///
+    /// A look at the next slot can cost a crossing, so a turn for one packet is longer only if more is to come.
+    #[inline(always)]
+    fn take_packets(&mut self, index: usize, due: usize) -> bool {
+        let (mut link, mut left, header) = (&mut self.core.links.all[index], due, &mut Header::default());
+        let mut is_single = due == 1;
+        while left > 0
+            && let Some((payload, acknowledged)) = link.take_packet(header)
+        {
+            if std::mem::take(&mut is_single)
+                && (header.has(flag::BURST) || header.kind == Kind::Hello.code())
+            {
+                left = BATCH_PACKETS / 2;
+            }
+            if link.note_acknowledgement(acknowledged) {
+                self.serve_acknowledged(index);
+            }
             // SAFETY: the producer leaves the payload alone until it has been published as consumed, and no
             // link is closed while a packet is handled.
-            self.deliver(id, &header, unsafe { payload.as_ref() });
-            let link = &mut self.core.links.all[index];
-            link.finish_packet(&header);
-            packets += 1;
-            // A producer of large packets is waiting for their room.
-            if usize::from(header.len) > super::packet::MAX_PAYLOAD / 2 {
-                link.publish_progress();
-            }
+            let payload = unsafe { payload.as_ref() };
+            let qp = self.qps.get_mut(header.destination);
+            left -= match qp.and_then(|qp| qp.take_express(&mut self.core, header, payload)) {
+                Some(()) => 1,
+                None => self.deliver(index, header, payload).min(left),
+            };
+            link = &mut self.core.links.all[index];
+            link.finish_packets();
         }
-        if packets > 0 {
-            self.core.links.all[index].publish_progress();
-        }
-        if let Some(standing) = standing.filter(|_| packets < PACKETS_PER_TURN) {
-            self.acknowledge(index, standing);
-        }
-        self.send_replies(index);
-        self.unblock(index);
-        let link = &self.core.links.all[index];
-        packets > 0 || link.packets_sent() != sent_before || link.acknowledged != acknowledged_before
+        link.publish_progress();
+        link.gathering.follow(header);
+        left > 0 && !link.is_corrupt
     }
 
-    #[inline]
-    fn deliver(&mut self, link: LinkId, header: &Header, payload: &[u8]) {
-        let (core, Some(kind)) = (&mut self.core, Kind::from_code(header.kind)) else { return };
+    /// Returns how many short packets the work stands for.
+    #[inline(never)]
+    fn deliver(&mut self, index: usize, header: &Header, payload: &[u8]) -> usize {
+        let (link, core) = (self.core.links.all[index].id, &mut self.core);
         let number = core.management_qp.filter(|_| header.destination == 1).unwrap_or(header.destination);
-        match (kind, self.qps.get_mut(number)) {
-            (Kind::Request, Some(qp)) => qp.take_request(core, link, header, payload),
-            (Kind::Request, None) => core.refuse_packet(link, header, Kind::NoAnswer, 0),
-            (Kind::Hello, Some(qp)) => qp.take_hello(core, link, header, payload),
-            (Kind::Datagram, Some(qp)) => qp.take_datagram(core, header, payload),
-            (_, Some(qp)) if qp.requester.link == Some(link) => qp.take_answer(core, kind, header, payload),
+        match (Kind::from_code(header.kind), self.qps.get_mut(number)) {
+            (Some(Kind::Request), Some(qp)) => qp.take_request(core, link, header, payload),
+            (Some(Kind::Request), None) => core.refuse_packet(link, header, Kind::NoAnswer, 0),
+            (Some(Kind::Hello), Some(qp)) => qp.take_hello(core, link, header, payload),
+            (Some(Kind::Datagram), Some(qp)) => qp.take_datagram(core, header, payload),
+            (Some(kind), Some(qp)) if qp.requester.link == Some(link) => {
+                qp.take_answer(core, link, kind, header, payload)
+            }
             _ => {}
         }
+        // A producer of large packets is waiting for their room.
+        if payload.len() > MAX_PAYLOAD / 2 {
+            core.links.all[index].publish_progress();
+        }
+        let lent_bytes = if header.has(flag::LENT) { MAX_LOAN_BYTES.min(header.total as usize) } else { 0 };
+        1 + lent_bytes * PACKETS_PER_TURN / MAX_LOAN_BYTES
     }
 
-    /// Completes the requests that end within the first `packets` of a link.
-    #[inline]
-    fn acknowledge(&mut self, index: usize, packets: u32) {
-        let link = &mut self.core.links.all[index];
-        if link.has_acknowledged(packets) || packets.wrapping_sub(link.packets_sent()).cast_signed() > 0 {
-            return;
-        }
-        link.acknowledged = packets;
-        let mut last = None;
-        while let Some((_, number)) = self.core.links.all[index]
-            .awaited
-            .pop_front_if(|(end, _)| packets.wrapping_sub(*end).cast_signed() >= 0)
+    /// Gives their turns to the queue pairs whose requests have been acknowledged.
+    #[inline(never)]
+    fn serve_acknowledged(&mut self, index: usize) {
+        let (acknowledged, mut last) = (self.core.links.all[index].acknowledged, None);
+        while let Some((_, number)) =
+            self.core.links.all[index].awaited.pop_front_if(|(end, _)| *end <= acknowledged)
         {
             if last.replace(number) != Some(number)
                 && let Some(qp) = self.qps.get_mut(number)
@@ -142,8 +189,18 @@ impl<H: Host> Engine<H> {
         }
     }
 
+    /// Sends what has been waiting for room.
+    #[inline(always)]
+    fn serve_waiters(&mut self, index: usize) {
+        let link = &self.core.links.all[index];
+        if link.replies.len() | link.blocked.len() != 0 {
+            self.send_replies(index);
+            self.unblock(index);
+        }
+    }
+
     /// Gives the queue pairs that wait for room their turns, until one finds none.
-    #[inline]
+    #[inline(never)]
     fn unblock(&mut self, index: usize) {
         while let Some(number) = self.core.links.all[index].blocked.pop_front() {
             let Some(qp) = self.qps.get_mut(number) else { continue };
@@ -178,6 +235,7 @@ impl<H: Host> Engine<H> {
     }
 
     /// Retries and flushes what is due.
+    #[inline(never)]
     pub fn run_timers(&mut self) -> bool {
         let Some(now) = self
             .core
@@ -212,7 +270,10 @@ impl<H: Host> Engine<H> {
         else {
             return;
         };
-        (0..LOOPBACK_TURNS).take_while(|_| self.work_on_link(index, true)).for_each(drop);
+        (0..=SLOTS).take_while(|_| self.serve_link(index)).for_each(drop);
+        for qp in self.qps.values_mut().filter(|qp| qp.requester.link == Some(id)) {
+            qp.retire(&mut self.core);
+        }
         let link = self.core.links.all.remove(index);
         for qp in self
             .qps

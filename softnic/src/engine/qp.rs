@@ -148,7 +148,7 @@ impl QpConfig {
     }
 
     /// Where in the rings the block at `counter` is.
-    #[inline]
+    #[inline(always)]
     pub(super) fn block_offset(&self, counter: WqeCounter) -> usize {
         let receive_bytes =
             if let Receives::Own { entries, stride } = self.receives { entries as usize * stride } else { 0 };
@@ -201,7 +201,7 @@ impl Qp {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn accessor(&self) -> Accessor {
         Accessor { qp: self.number, domain: self.config.domain, reserved_lkey: self.config.reserved_lkey }
     }
@@ -212,9 +212,9 @@ impl Qp {
     }
 
     /// The PSN behind a message of `len` bytes that begins at `psn`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn psn_after(&self, psn: Option<u32>, len: u32) -> Option<u32> {
-        let packets = (len.saturating_sub(1) >> self.mtu().bytes().ilog2()) + 1;
+        let packets = if len <= Mtu::Bytes256.bytes() { 1 } else { len.div_ceil(self.mtu().bytes()) };
         psn.map(|psn| psn.wrapping_add(packets) & 0xff_ffff)
     }
 

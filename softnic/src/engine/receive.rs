@@ -6,7 +6,7 @@ use bareverbs_mlx5::wqe::{DataSegment, Piece, UNIT_BYTES};
 use zerocopy::IntoBytes;
 
 use super::keys::{Accessor, Place};
-use super::memory::read_record;
+use super::memory::{Payload, read_record};
 use super::qp::Qp;
 use super::{Area, Core, Event, Host, Receives, Refused, Violation, right};
 
@@ -71,6 +71,7 @@ impl Srq {
 }
 
 impl Qp {
+    #[inline(always)]
     pub(super) fn has_receive(&self, core: &Core<impl Host>) -> bool {
         match self.config.receives {
             Receives::None => false,
@@ -99,7 +100,7 @@ impl Qp {
         receive: u16,
         total: usize,
         offset: usize,
-        data: &[u8],
+        data: Payload<'_>,
     ) -> Result<(), Syndrome> {
         let (ring, at, len, by) = match self.config.receives {
             Receives::None => return Err(Syndrome::LocalOperation),
@@ -133,7 +134,7 @@ impl Qp {
     }
 
     /// The CQE for a receive, with the fields that every kind has.
-    #[inline]
+    #[inline(always)]
     pub(super) fn receive_cqe(&self, opcode: cqe::Opcode, receive: u16) -> Cqe {
         Cqe {
             user_index: self.config.user_index.into(),
@@ -169,24 +170,24 @@ impl<H: Host> Core<H> {
         by: Accessor,
         pieces: impl Iterator<Item = Piece<'a>>,
         mut offset: usize,
-        mut data: &[u8],
+        mut data: Payload<'_>,
     ) -> Result<(), Syndrome> {
         for piece in pieces {
             let Piece::Segment(segment) = piece else { return Err(Syndrome::LocalOperation) };
             let skipped = offset.min(segment.len.get() as usize);
-            let (now, later) = data.split_at(data.len().min(segment.len.get() as usize - skipped));
+            let now = data.split_off(data.len().min(segment.len.get() as usize - skipped));
             let place = Place::from(segment).plus(skipped);
             self.keys
                 .store(&self.host, by, right::LOCAL_WRITE, place, now)
                 .ok_or(Syndrome::LocalProtection)?;
-            (offset, data) = (offset - skipped, later);
+            offset -= skipped;
         }
         Ok(())
     }
 }
 
 impl From<&DataSegment> for Place {
-    #[inline]
+    #[inline(always)]
     fn from(segment: &DataSegment) -> Self {
         Self { key: segment.lkey.get(), address: segment.address.get() }
     }

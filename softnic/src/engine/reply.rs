@@ -3,6 +3,7 @@
 use bareverbs_mlx5::cqe::Syndrome;
 
 use super::keys::Place;
+use super::loan::{MAX_LOAN_BYTES, MIN_LOAN_BYTES};
 use super::packet::{Header, Kind, MAX_PAYLOAD, flag};
 use super::{Core, Engine, Host, LinkId, right};
 
@@ -16,7 +17,7 @@ pub(super) enum Reply {
         header: Header,
         old: u64,
     },
-    /// The memory is read as the fragments leave, so a later write can overtake it, as on a card.
+    /// The memory is read as the fragments leave or arrive, so a later write can overtake it, as on a card.
     Read {
         header: Header,
         life: u32,
@@ -44,7 +45,7 @@ impl<H: Host> Core<H> {
 
 impl<H: Host> Engine<H> {
     /// Sends the answers of the link at `index`, as far as there is room. Returns whether any packet left.
-    #[inline]
+    #[inline(never)]
     pub(super) fn send_replies(&mut self, index: usize) -> bool {
         let Core { host, keys, links, .. } = &mut self.core;
         let link = &mut links.all[index];
@@ -54,14 +55,21 @@ impl<H: Host> Engine<H> {
                 Reply::Notice(header) => (link.send_bytes(*header, &[]), true),
                 Reply::Atomic { header, old } => (link.send_bytes(*header, &old.to_ne_bytes()), true),
                 Reply::Read { header, life, from, left } => {
-                    let (step, qp) =
-                        ((*left).min(MAX_PAYLOAD), self.qps.get(header.source).filter(|qp| qp.life == *life));
+                    let qp = self.qps.get(header.source).filter(|qp| qp.life == *life);
+                    let loan = qp
+                        .filter(|_| *left >= MIN_LOAN_BYTES && link.outgoing.accepts_loans())
+                        .and_then(|qp| keys.lendable(qp.accessor(), right::REMOTE_READ, *from, *left));
+                    let step = (*left).min(if loan.is_some() { MAX_LOAN_BYTES } else { MAX_PAYLOAD });
                     let fill = |room: &mut [u8]| {
                         let by = qp.ok_or((Kind::NoAnswer, 0))?.accessor();
                         keys.load(host, by, right::REMOTE_READ, *from, room)
                             .ok_or((Kind::Failed, Syndrome::RemoteAccess.code()))
                     };
-                    match link.send(*header, step, fill) {
+                    let sent = match loan {
+                        Some(memory) => link.lend(*header, &[], memory, step).then_some(Ok(())),
+                        None => link.send(*header, step, fill),
+                    };
+                    match sent {
                         None => (false, false),
                         Some(Ok(())) => {
                             (*from, *left) = (from.plus(step), *left - step);

@@ -12,7 +12,8 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::acknowledge::{Awaits, Sent};
 use super::doorbell::WQE_ROOM;
 use super::faults::Verdicts;
-use super::keys::{Accessor, Keys, Place};
+use super::keys::{Accessor, Keys, Lendable, Place};
+use super::loan::{MAX_LOAN_BYTES, MIN_LOAN_BYTES};
 use super::packet::{Header, Kind, MAX_PAYLOAD, flag};
 use super::qp::Qp;
 use super::{Core, Host, LinkId, MAX_MESSAGE_BYTES, Transport, Violation, right};
@@ -39,6 +40,8 @@ pub(super) struct Requester {
     pub(super) pause: Option<Pause>,
     /// Whether it is in its link's list of blocked queue pairs.
     pub(super) is_blocked: bool,
+    /// Whether the latest request went express, and its acknowledgement gives this queue pair no turn.
+    pub(super) has_unawaited: bool,
     pub(super) signalled_nop: Option<WqeCounter>,
     pub(super) verdicts: Verdicts,
 }
@@ -77,10 +80,31 @@ impl From<Syndrome> for Stop {
 
 impl Qp {
     /// Sends as many of the announced WQEs as can be sent now.
-    #[inline]
+    #[inline(always)]
+    pub(super) fn transmit_fresh(&mut self, core: &mut Core<impl Host>) {
+        while self.requester.next != self.requester.announced {
+            if self.send_express(core).is_none() {
+                return self.transmit_in_general(core);
+            }
+        }
+    }
+
+    /// The same, where there is seldom anything to send.
+    #[inline(always)]
     pub(super) fn transmit(&mut self, core: &mut Core<impl Host>) {
-        if self.requester.next == self.requester.announced {
-            return;
+        #[inline(never)]
+        fn out_of_line(qp: &mut Qp, core: &mut Core<impl Host>) {
+            qp.transmit_fresh(core);
+        }
+        if self.requester.next != self.requester.announced {
+            out_of_line(self, core);
+        }
+    }
+
+    #[inline(never)]
+    fn transmit_in_general(&mut self, core: &mut Core<impl Host>) {
+        if std::mem::take(&mut self.requester.has_unawaited) {
+            self.await_unsignalled(core);
         }
         let mut room = core.scratch.take().unwrap_or_else(|| Box::new([0; WQE_ROOM]));
         while self.state == QpState::ReadyToSend
@@ -163,7 +187,7 @@ impl Qp {
             len: len as u32,
             psn,
             awaits,
-            data: Vec::new(),
+            data: None,
         });
         (requester.next, requester.progress) = (counter.plus(control.blocks()), None);
         if is_done {
@@ -250,22 +274,19 @@ impl Qp {
         Ok(len)
     }
 
-    /// What every packet of `wqe` says.
-    #[inline]
-    pub(super) fn header(&self, kind: Kind, destination: u32, wqe: &Wqe<'_>, len: usize) -> Header {
-        let when = |holds, flag| if holds { flag } else { 0 };
+    /// What every packet of the next WQE says, whatever the transport.
+    #[inline(always)]
+    pub(super) fn header(&self, kind: Kind, destination: u32, control: &Control, len: usize) -> Header {
         Header {
             destination,
             source: self.number,
             total: len as u32,
-            value: wqe.control().immediate.get(),
+            value: control.immediate.get(),
             counter: self.requester.next.get(),
             attempt: self.requester.attempt,
             kind: kind.code(),
-            opcode: wqe.opcode().code(),
-            flags: when(wqe.control().flags & wqe::flag::SOLICITED != 0, flag::SOLICITED)
-                | when(!self.config.transport.is_reliable(), flag::UNRELIABLE)
-                | when(self.config.transport == Transport::DcInitiator, flag::DYNAMIC),
+            opcode: control.opcode(),
+            flags: if control.flags & wqe::flag::SOLICITED != 0 { flag::SOLICITED } else { 0 },
             len: 0,
         }
     }
@@ -288,7 +309,12 @@ impl Qp {
         if self.requester.link.is_none() || is_dynamic && !self.requester.has_greeted {
             self.requester.link = core.host.route(destination, &mut core.links);
         }
-        let mut header = self.header(Kind::Request, destination, wqe, len);
+        let mut header = self.header(Kind::Request, destination, wqe.control(), len);
+        header.flags |= match self.config.transport {
+            Transport::DcInitiator => flag::DYNAMIC,
+            transport if !transport.is_reliable() => flag::UNRELIABLE,
+            _ => 0,
+        };
         let hello = if self.requester.has_greeted {
             None
         } else {
@@ -310,8 +336,20 @@ impl Qp {
         while self.requester.progress != Some(carried) {
             let (sent, is_first) = (self.requester.progress.unwrap_or(0), self.requester.progress.is_none());
             let prefix = if is_first { remote.len() + operands.len() } else { 0 };
-            let step = (carried - sent).min(MAX_PAYLOAD - prefix);
             header.flags = header.flags & !flag::FIRST | if is_first { flag::FIRST } else { 0 };
+            // An unreliable request completes as it leaves, so its memory cannot stay on loan.
+            if carried - sent >= MIN_LOAN_BYTES
+                && self.config.transport.is_reliable()
+                && link.outgoing.accepts_loans()
+                && let Some((memory, step)) = lendable(keys, by, wqe, sent)
+            {
+                if !link.lend(header, &remote[..prefix], memory, step) {
+                    return Err(no_room);
+                }
+                self.requester.progress = Some(sent + step);
+                continue;
+            }
+            let step = (carried - sent).min(MAX_PAYLOAD - prefix);
             let fill = |room: &mut [u8]| {
                 if prefix > 0 {
                     room[..remote.len()].copy_from_slice(remote);
@@ -328,7 +366,7 @@ impl Qp {
         Ok(if has_response(wqe.opcode()) {
             Awaits::Response { received: 0 }
         } else if self.config.transport.is_reliable() {
-            link.awaited.push_back((link.packets_sent(), self.number));
+            link.await_acknowledgement(self.number);
             Awaits::Acknowledgement { packets: link.packets_sent() }
         } else {
             Awaits::Nothing
@@ -339,6 +377,30 @@ impl Qp {
 #[inline]
 pub(super) fn has_response(opcode: Opcode) -> bool {
     opcode == Opcode::Read || opcode.is_atomic()
+}
+
+/// What can be lent from `offset` within the WQE's data, and its length.
+fn lendable(keys: &Keys, by: Accessor, wqe: &Wqe<'_>, mut offset: usize) -> Option<(Lendable, usize)> {
+    for piece in wqe.pieces() {
+        match (offset.checked_sub(data_len(piece)), piece) {
+            (Some(rest), _) => offset = rest,
+            (None, Piece::Inline(_)) => break,
+            (None, Piece::Segment(segment)) => {
+                let (place, len) =
+                    (Place::from(segment).plus(offset), (data_len(piece) - offset).min(MAX_LOAN_BYTES));
+                return Some((keys.lendable(by, right::LOCAL_READ, place, len)?, len));
+            }
+        }
+    }
+    None
+}
+
+#[inline]
+fn data_len(piece: Piece<'_>) -> usize {
+    match piece {
+        Piece::Segment(segment) => segment.len.get() as usize,
+        Piece::Inline(bytes) => bytes.len(),
+    }
 }
 
 /// Fills `into` from `offset` within the WQE's data.
@@ -352,10 +414,7 @@ pub(super) fn gather(
     mut into: &mut [u8],
 ) -> Result<(), Syndrome> {
     for piece in wqe.pieces() {
-        let len = match piece {
-            Piece::Segment(segment) => segment.len.get() as usize,
-            Piece::Inline(bytes) => bytes.len(),
-        };
+        let len = data_len(piece);
         let skipped = offset.min(len);
         let (now, later) = into.split_at_mut(into.len().min(len - skipped));
         match piece {

@@ -8,6 +8,7 @@ use bareverbs_uverbs::QpState;
 use zerocopy::FromBytes;
 
 use super::keys::Place;
+use super::memory::Payload;
 use super::packet::{Header, Kind, flag};
 use super::qp::Qp;
 use super::reply::Reply;
@@ -53,13 +54,15 @@ enum Refusal {
     NoReceive,
     Invalid,
     Access,
+    /// What the packet lends cannot be mapped.
+    Unreadable,
     /// The receive has failed with this syndrome.
     Receive(Syndrome),
 }
 
 impl Qp {
     /// Takes a fragment of a request.
-    #[inline]
+    #[inline(never)]
     pub(super) fn take_request(
         &mut self,
         core: &mut Core<impl Host>,
@@ -105,7 +108,9 @@ impl Qp {
             Refusal::Receive(Syndrome::LocalLength) => {
                 (Kind::Failed, Syndrome::RemoteInvalidRequest.code(), None)
             }
-            Refusal::Receive(_) => (Kind::Failed, Syndrome::RemoteOperation.code(), None),
+            Refusal::Receive(_) | Refusal::Unreadable => {
+                (Kind::Failed, Syndrome::RemoteOperation.code(), None)
+            }
         };
         core.refuse_packet(link, header, kind, value);
         let transport = self.config.transport;
@@ -158,6 +163,7 @@ impl Qp {
             talk.received = Some(0);
         }
         let offset = talk.received.unwrap_or(0);
+        let data = core.data_of(link, header, payload).ok_or(Refusal::Unreadable)?;
         let mut in_cqe = &[][..];
         match opcode {
             Opcode::Read => {
@@ -173,28 +179,32 @@ impl Qp {
                 let old = self.apply_atomic(core, opcode, talk.target, payload)?;
                 core.queue_reply(link, Reply::Atomic { header: header.answer(Kind::Response, 0), old });
             }
-            _ if payload.len() > total.saturating_sub(offset) => return Err(Refusal::Invalid),
+            _ if data.len() > total.saturating_sub(offset) => return Err(Refusal::Invalid),
             Opcode::Write | Opcode::WriteWithImmediate => {
                 let place = talk.target.plus(offset);
                 core.keys
-                    .store(&core.host, self.accessor(), right::REMOTE_WRITE, place, payload)
+                    .store(&core.host, self.accessor(), right::REMOTE_WRITE, place, data)
                     .ok_or(Refusal::Access)?;
             }
             _ => {
                 let fits_cqe =
                     || core.cqs.get(self.config.receive_cq).is_some_and(|cq| total <= cq.data_room());
                 let (for_cqe, for_buffer) = if self.config.scatter_receives && fits_cqe() {
-                    (payload, in_cqe)
+                    (data.bytes().ok_or(Refusal::Invalid)?, Payload::Bytes(&[]))
                 } else {
-                    (in_cqe, payload)
+                    (in_cqe, data)
                 };
                 self.fill_receive(core, talk.receive.ok_or(Refusal::Invalid)?, total, offset, for_buffer)
                     .map_err(Refusal::Receive)?;
                 in_cqe = for_cqe;
             }
         }
-        let is_whole = opcode == Opcode::Read || opcode.is_atomic() || offset + payload.len() == total;
-        talk.received = (!is_whole).then_some(offset + payload.len());
+        // The requester has given the message up.
+        if data.recalled().is_some() {
+            return Err(Refusal::Silence);
+        }
+        let is_whole = opcode == Opcode::Read || opcode.is_atomic() || offset + data.len() == total;
+        talk.received = (!is_whole).then_some(offset + data.len());
         if is_whole { self.finish_message(core, talk, header, in_cqe) } else { Ok(()) }
     }
 
@@ -271,7 +281,7 @@ impl Qp {
     }
 
     /// The CQE for a message that has arrived.
-    #[inline]
+    #[inline(always)]
     pub(super) fn arrival_cqe(&self, opcode: cqe::Opcode, receive: u16, header: &Header) -> Cqe {
         let cqe = self.receive_cqe(opcode, receive);
         Cqe {

@@ -122,6 +122,7 @@ impl Qp {
 
     /// Forgets every request without completing it.
     pub(super) fn reset(&mut self, core: &mut Core<impl Host>) {
+        [false, true].into_iter().for_each(|responses| core.links.recall_qp(self.number, responses));
         self.requester.restart();
         self.abandon_arrivals(core, false);
         (self.responder, self.received) = (Responder::default(), WqeCounter::default());

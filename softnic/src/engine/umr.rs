@@ -50,6 +50,7 @@ impl<H: Host> Core<H> {
             return Err(Syndrome::WindowBind);
         }
 
+        self.links.recall_key(wqe.control().immediate.get() >> 8);
         let takes = |bit| umr.mask.get() & bit != 0;
         let (qp_and_variant, flags_and_domain) =
             (context.qp_and_variant.get(), context.flags_and_domain.get());
@@ -109,6 +110,7 @@ impl<H: Host> Core<H> {
         self.keys.usable(value, by).filter(|key| key.remote_invalidate)?;
         let key = self.keys.table.get_mut(value >> 8)?;
         (key.free, key.bound_qp) = (true, None);
+        self.links.recall_key(value >> 8);
         Some(())
     }
 }

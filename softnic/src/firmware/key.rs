@@ -39,6 +39,7 @@ impl<H: Host> Job<'_, H> {
         let (start, len) =
             if everything { (0, u64::MAX) } else { (command.get(mkey::START_ADDR), command.get(mkey::LEN)) };
         let key = Key {
+            shared_offset: None,
             variant: command.get(mkey::MKEY_7_0) as u8,
             free: command.has(mkey::FREE),
             domain,

@@ -88,6 +88,8 @@ impl Platform {
 
 // SAFETY: guest memory is unmapped only through `&mut self`, and so never during a call of the engine.
 unsafe impl Host for Platform {
+    const SEES_WQES: bool = true;
+
     fn memory(&self, address: u64, len: usize) -> Option<NonNull<u8>> {
         self.outside.memory.translate(address, len)
     }

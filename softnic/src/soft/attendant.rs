@@ -9,13 +9,11 @@ use bareverbs_uverbs::Attendant;
 
 use super::context::{Context, Object};
 use super::identity::BLUEFLAME_BYTES;
-use super::node::Node;
+use super::node::{EngineGuard, Node};
 use super::uar::Uar;
 use crate::engine::Host;
 
-/// How often a poller reads the acknowledgements that did not ride on packets.
-const POLLS_PER_ACKNOWLEDGEMENT: u32 = 4;
-/// How often it reads the clock.
+/// How often a poller reads the clock.
 const POLLS_PER_TIMER: u32 = 32;
 /// How long it finds nothing before it offers its core, which the peer may be waiting for.
 const POLLS_PER_YIELD: u32 = 512;
@@ -55,6 +53,35 @@ fn count(counter: &AtomicU32) -> u32 {
     value
 }
 
+impl QueueAttendant {
+    #[inline(never)]
+    fn take_rare_store(
+        &self,
+        engine: &mut EngineGuard<'_>,
+        offset: Option<usize>,
+        first: [u8; 8],
+        len: usize,
+    ) {
+        let mut copy = [0; BLUEFLAME_BYTES / 2];
+        let (uar, bytes) = match offset {
+            Some(ARM_OFFSET) => {
+                engine.arm(self.uar.id, first);
+                engine.prepare_for_sleep();
+                return;
+            }
+            Some(offset @ DOORBELL_OFFSET..) if len > first.len() => {
+                let copy = &mut copy[..len.min(BLUEFLAME_BYTES / 2)];
+                self.uar.read(offset, copy);
+                (self.uar.id, &*copy)
+            }
+            Some(DOORBELL_OFFSET..) => (self.uar.id, &first[..]),
+            _ if self.qp_number.is_some() => (FOREIGN_UAR, &first[..]),
+            _ => return engine.arm(FOREIGN_UAR, first),
+        };
+        engine.doorbell(uar, bytes);
+    }
+}
+
 impl Attendant for QueueAttendant {
     fn doorbell(&self, address: usize, first: [u8; 8], len: usize) {
         if !self.node.process.is_current() {
@@ -62,19 +89,8 @@ impl Attendant for QueueAttendant {
         }
         let mut engine = self.node.enter();
         match self.uar.offset_of(address) {
-            Some(ARM_OFFSET) => {
-                engine.arm(self.uar.id, first);
-                engine.prepare_for_sleep();
-            }
-            Some(offset @ DOORBELL_OFFSET..) if len > first.len() && engine.host().is_strict() => {
-                let mut copy = [0; BLUEFLAME_BYTES / 2];
-                let copy = &mut copy[..len.min(BLUEFLAME_BYTES / 2)];
-                self.uar.read(offset, copy);
-                engine.doorbell(self.uar.id, copy);
-            }
-            Some(DOORBELL_OFFSET..) => engine.doorbell(self.uar.id, &first),
-            _ if self.qp_number.is_some() => engine.doorbell(FOREIGN_UAR, &first),
-            _ => engine.arm(FOREIGN_UAR, first),
+            Some(DOORBELL_OFFSET..) if !engine.host().is_strict() => engine.doorbell(self.uar.id, &first),
+            offset => self.take_rare_store(&mut engine, offset, first, len),
         }
     }
 
@@ -85,8 +101,7 @@ impl Attendant for QueueAttendant {
         let polls = count(&self.polls);
         let worked = self.node.try_enter().is_some_and(|mut engine| {
             engine.host_mut().note_poll();
-            engine.poll(polls.is_multiple_of(POLLS_PER_ACKNOWLEDGEMENT))
-                | (polls.is_multiple_of(POLLS_PER_TIMER) && engine.run_timers())
+            engine.poll() | (polls.is_multiple_of(POLLS_PER_TIMER) && engine.run_timers())
         });
         if worked {
             self.fruitless_polls.store(0, Ordering::Relaxed);

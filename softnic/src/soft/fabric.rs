@@ -1,33 +1,34 @@
 //! How the processes of one user find each other, with no daemon and nothing in the file system.
 //!
 //! A process claims blocks of queue pair numbers by listening on an abstract socket named after each. To reach a
-//! number, another connects there and passes the memory of a [`Link`]. From then on the socket carries only
-//! wake-ups, and its end says that the peer has gone.
+//! number, another connects there and passes the memory of a [`Link`], and each passes its [`Arena`]. From then on
+//! the socket carries only wake-ups, and its end says that the peer has gone.
 
 use std::collections::HashMap;
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bareverbs_uverbs::Mapping;
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::socket::{self, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, UnixAddr, sockopt};
 use nix::unistd::geteuid;
 
+use super::arena::{Arena, is_sealed_at, sealed_file};
+use super::lender::Lender;
 use crate::engine::{Link, LinkId, Links};
 
 /// Changes whenever a link's layout or packets do. Processes of different versions do not see each other.
-const LINK_VERSION: u32 = 1;
+const LINK_VERSION: u32 = 2;
 const BLOCK_NUMBERS: u32 = 1 << 12;
 /// The first block holds the management queue pairs' numbers, and the last the multicast one.
 const BLOCKS: std::ops::Range<u32> = 1..(1 << 24) / BLOCK_NUMBERS - 1;
@@ -85,6 +86,9 @@ pub(super) struct Fabric {
     cursor: u32,
     routes: HashMap<u32, LinkId>,
     peers: HashMap<LinkId, Peer>,
+    /// Without it, every message is copied twice.
+    pub(super) arena: Option<Arc<Arena>>,
+    lenders: HashMap<LinkId, Lender>,
 }
 
 fn block_name(block: u32) -> String {
@@ -101,7 +105,34 @@ impl Fabric {
             cursor: 0,
             routes: HashMap::new(),
             peers: HashMap::new(),
+            arena: Arena::of_process().ok(),
+            lenders: HashMap::new(),
         }
+    }
+
+    pub(super) fn borrow_from_self(&mut self, links: &mut Links) {
+        let file = self.arena.as_ref().and_then(|arena| arena.file().try_clone().ok());
+        self.add_lender(LinkId::LOOPBACK, file, links);
+    }
+
+    fn add_lender(&mut self, link: LinkId, arena: Option<File>, links: &mut Links) {
+        if let Some(lender) = arena.and_then(Lender::new) {
+            self.lenders.insert(link, lender);
+            links.accept_loans(link);
+        }
+    }
+
+    pub(super) fn borrow(&mut self, link: LinkId, offset: u64, len: usize) -> Option<NonNull<u8>> {
+        self.lenders.get_mut(&link)?.at(offset, len)
+    }
+
+    /// Passes `link`, if there is one, and behind it the arena.
+    fn pass_files(&self, stream: &UnixStream, link: Option<&File>) -> io::Result<()> {
+        let files = link.into_iter().chain(self.arena.as_deref().map(Arena::file));
+        let passed: Vec<_> = files.map(AsRawFd::as_raw_fd).collect();
+        let control = [ControlMessage::ScmRights(&passed)];
+        Ok(socket::sendmsg::<()>(stream.as_raw_fd(), &[IoSlice::new(&[0])], &control, QUIET, None)
+            .map(drop)?)
     }
 
     /// A number that is unique on the host, given that `live` of this process's are used.
@@ -167,19 +198,9 @@ impl Fabric {
         )?);
         socket::connect(stream.as_raw_fd(), &UnixAddr::new_abstract(block_name(block).as_bytes())?)?;
         let process = identify(&stream)?;
-        let file =
-            File::from(memfd_create("bareverbs-link", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
-        file.set_len(Link::SHARED_BYTES as u64)?;
-        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
+        let file = sealed_file("bareverbs-link", Link::SHARED_BYTES as u64)?;
         let link = Link::new(Mapping::shared(file.as_fd(), 0, Link::SHARED_BYTES)?, true);
-        let passed = [file.as_raw_fd()];
-        socket::sendmsg::<()>(
-            stream.as_raw_fd(),
-            &[IoSlice::new(&[0])],
-            &[ControlMessage::ScmRights(&passed)],
-            QUIET,
-            None,
-        )?;
+        self.pass_files(&stream, Some(&file))?;
         self.add_peer(Peer { socket: stream, process }, link, links)
     }
 
@@ -199,12 +220,10 @@ impl Fabric {
     pub(super) fn attend(&mut self, token: u64, links: &mut Links) -> Option<LinkId> {
         match self.sources.get(&token)? {
             Source::Exit(link) => return Some(*link),
-            Source::Peer(link) => {
-                let woken = (&self.peers.get(link)?.socket).read(&mut [0; 64]);
-                return woken
-                    .map_or_else(|error| error.kind() != io::ErrorKind::WouldBlock, |len| len == 0)
-                    .then_some(*link);
-            }
+            &Source::Peer(link) => match receive_files(&self.peers.get(&link)?.socket) {
+                Ok(mut files) => self.add_lender(link, files.next(), links),
+                Err(error) => return (error.kind() != io::ErrorKind::WouldBlock).then_some(link),
+            },
             Source::Listener(listener) => {
                 let accepted = std::iter::from_fn(|| listener.accept().ok()).map(|(stream, _)| stream);
                 for stream in accepted
@@ -221,13 +240,24 @@ impl Fabric {
                 let _ = self.switchboard.epoll.delete(&socket);
                 // A peer that has ended meanwhile still has its last messages delivered.
                 let process = identify(&socket).unwrap_or(None);
-                let _ = receive_link(&socket)
-                    .and_then(|link| self.add_peer(Peer { socket, process }, link, links));
+                let _ = self.welcome(Peer { socket, process }, links);
             }
         }
         None
     }
 
+    fn welcome(&mut self, peer: Peer, links: &mut Links) -> io::Result<()> {
+        let mut files = receive_files(&peer.socket)?;
+        let file =
+            files.next().filter(|file| is_sealed_at(file, Link::SHARED_BYTES as u64)).ok_or(Errno::EPROTO)?;
+        let link = Link::new(Mapping::shared(file.as_fd(), 0, Link::SHARED_BYTES)?, false);
+        let _ = self.pass_files(&peer.socket, None);
+        let id = self.add_peer(peer, link, links)?;
+        self.add_lender(id, files.next(), links);
+        Ok(())
+    }
+
+    #[cold]
     pub(super) fn wake(&self, link: LinkId) {
         if let Some(peer) = self.peers.get(&link) {
             let _ = socket::send(peer.socket.as_raw_fd(), &[0], QUIET);
@@ -235,6 +265,7 @@ impl Fabric {
     }
 
     pub(super) fn forget(&mut self, link: LinkId) {
+        self.lenders.remove(&link);
         self.routes.retain(|_, route| *route != link);
         self.sources
             .retain(|_, source| !matches!(source, Source::Peer(id) | Source::Exit(id) if *id == link));
@@ -278,22 +309,15 @@ fn identify(stream: &UnixStream) -> io::Result<Option<OwnedFd>> {
     }
 }
 
-fn receive_link(stream: &UnixStream) -> io::Result<Link> {
-    let (mut byte, mut control) = ([0], nix::cmsg_space!(RawFd));
-    let mut data = [IoSliceMut::new(&mut byte)];
+/// Reads what has arrived, and returns the descriptors that came with it. The end of the stream is an error.
+fn receive_files(stream: &UnixStream) -> io::Result<impl Iterator<Item = File> + use<>> {
+    let (mut bytes, mut control) = ([0; 64], nix::cmsg_space!([RawFd; 2]));
+    let mut data = [IoSliceMut::new(&mut bytes)];
     let message =
         socket::recvmsg::<()>(stream.as_raw_fd(), &mut data, Some(&mut control), MsgFlags::MSG_CMSG_CLOEXEC)?;
-    let passed = message
-        .cmsgs()?
+    let passed = (message.cmsgs().into_iter().flatten())
         .flat_map(|control| if let ControlMessageOwned::ScmRights(fds) = control { fds } else { Vec::new() });
     // SAFETY: the kernel has just made these descriptors.
-    let mut files: Vec<File> = passed.map(|fd| unsafe { File::from_raw_fd(fd) }).collect();
-    let file = files.pop().ok_or(Errno::EPROTO)?;
-    // Memory that could shrink would fault under the engine.
-    let is_sealed =
-        SealFlag::from_bits_retain(fcntl(&file, FcntlArg::F_GET_SEALS)?).contains(SealFlag::F_SEAL_SHRINK);
-    if !is_sealed || file.metadata()?.len() != Link::SHARED_BYTES as u64 {
-        return Err(Errno::EPROTO.into());
-    }
-    Ok(Link::new(Mapping::shared(file.as_fd(), 0, Link::SHARED_BYTES)?, false))
+    let files: Vec<File> = passed.map(|fd| unsafe { File::from_raw_fd(fd) }).collect();
+    if message.bytes == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(files.into_iter()) }
 }

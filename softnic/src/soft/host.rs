@@ -67,7 +67,7 @@ impl SoftHost {
 }
 
 // SAFETY: a bus address is an address of this process, and `DeviceFile::ioctl`'s caller keeps what it hands to
-// the device valid until the object has been destroyed.
+// the device valid until the object has been destroyed. A lender's windows stay mapped as `borrow` promises.
 unsafe impl Host for SoftHost {
     #[inline]
     fn memory(&self, address: u64, _len: usize) -> Option<NonNull<u8>> {
@@ -111,6 +111,7 @@ unsafe impl Host for SoftHost {
         listener.into_iter().for_each(|listener| listener.tell(code));
     }
 
+    #[cold]
     fn violation(&mut self, violation: &Violation) {
         let _ = writeln!(io::stderr(), "soft0: violation: {violation}");
         if self.violations.len() == VIOLATIONS_KEPT {
@@ -121,6 +122,10 @@ unsafe impl Host for SoftHost {
 
     fn route(&mut self, qp_number: u32, links: &mut Links) -> Option<LinkId> {
         self.fabric.route(qp_number, links)
+    }
+
+    fn borrow(&mut self, link: LinkId, offset: u64, len: usize) -> Option<NonNull<u8>> {
+        self.fabric.borrow(link, offset, len)
     }
 
     #[inline]

@@ -72,7 +72,13 @@ impl Context {
     /// Returns the key that calls the `len` bytes at `address` by the addresses from `start`.
     fn create_region(&self, domain: u32, flags: u32, start: u64, len: u64, address: u64) -> io::Result<u32> {
         let (rights, translation) = (right::LOCAL_READ | rights(flags), Translation::Contiguous(address));
-        create_key(&mut self.node.enter(), Key { domain, rights, start, len, translation, ..Key::default() })
+        let mut engine = self.node.enter();
+        let shared_offset =
+            engine.host().fabric.arena.as_ref().and_then(|arena| arena.offset_of(address, len));
+        create_key(
+            &mut engine,
+            Key { domain, rights, start, len, translation, shared_offset, ..Key::default() },
+        )
     }
 
     pub(super) fn alloc_window(&mut self, call: &mut Call<'_>) -> io::Result<()> {

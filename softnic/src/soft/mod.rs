@@ -1,5 +1,6 @@
 //! `soft0`: the engine behind the uverbs ABI, inside the process.
 
+mod arena;
 mod attendant;
 mod completion_queue;
 mod context;
@@ -10,6 +11,7 @@ mod fabric;
 mod faults;
 mod host;
 mod identity;
+mod lender;
 mod memory;
 mod node;
 mod queue_pair;
@@ -108,6 +110,15 @@ unsafe impl DeviceFile for SoftDevice {
         let context = self.context()?;
         context.admit(Command::Ordinary)?;
         context.map_uar(offset, len)
+    }
+
+    fn allocate(&self, len: usize) -> io::Result<Mapping> {
+        let (mapping, arena) =
+            (Mapping::anonymous(len)?, self.context()?.node.enter().host().fabric.arena.clone());
+        match arena {
+            Some(arena) => arena.adopt(mapping),
+            None => Ok(mapping),
+        }
     }
 
     fn attendant(&self, _object: u16, handle: u32) -> Option<Arc<dyn Attendant>> {

@@ -24,19 +24,21 @@ pub(super) struct Node {
 }
 
 impl Node {
-    #[inline]
+    #[inline(always)]
     pub(super) fn enter(&self) -> EngineGuard<'_> {
-        let engine = self.engine.try_lock().unwrap_or_else(|refusal| {
-            drop(refusal);
-            self.waiters.fetch_add(1, Ordering::Relaxed);
-            let engine = lock(&self.engine);
-            self.waiters.fetch_sub(1, Ordering::Relaxed);
-            engine
-        });
+        let engine = self.engine.try_lock().ok().unwrap_or_else(|| self.wait_for_engine());
         EngineGuard { engine, node: self }
     }
 
-    #[inline]
+    #[cold]
+    fn wait_for_engine(&self) -> MutexGuard<'_, Engine<SoftHost>> {
+        self.waiters.fetch_add(1, Ordering::Relaxed);
+        let engine = lock(&self.engine);
+        self.waiters.fetch_sub(1, Ordering::Relaxed);
+        engine
+    }
+
+    #[inline(always)]
     pub(super) fn try_enter(&self) -> Option<EngineGuard<'_>> {
         match (self.waiters.load(Ordering::Relaxed) == 0).then(|| self.engine.try_lock())? {
             Ok(engine) => Some(EngineGuard { engine, node: self }),
@@ -79,6 +81,14 @@ impl EngineGuard<'_> {
         worked
     }
 
+    #[inline(never)]
+    fn keep_schedule(&mut self) {
+        if self.host().schedule.would_miss(|| self.pending()) {
+            self.wake_service();
+        }
+    }
+
+    #[cold]
     fn wake_service(&mut self) {
         self.host_mut().schedule = Schedule::Soon;
         self.node.switchboard.interrupt();
@@ -86,12 +96,12 @@ impl EngineGuard<'_> {
 }
 
 impl Drop for EngineGuard<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         let (host, links) = self.engine.host_and_links();
         links.wake_sleepers(|link| host.fabric.wake(link));
-        if self.host().schedule.would_miss(|| self.pending()) {
-            self.wake_service();
+        if !matches!(host.schedule, Schedule::Soon) {
+            self.keep_schedule();
         }
     }
 }
@@ -128,7 +138,10 @@ impl Membership {
             return Ok(Self(running));
         }
         let switchboard = Arc::new(Switchboard::new()?);
-        let engine = Mutex::new(Engine::new(SoftHost::new(Fabric::new(&switchboard)))?);
+        let mut engine = Engine::new(SoftHost::new(Fabric::new(&switchboard)))?;
+        let (host, links) = engine.host_and_links();
+        host.fabric.borrow_from_self(links);
+        let engine = Mutex::new(engine);
         let (waiters, is_stopping) = (AtomicU32::new(0), AtomicBool::new(false));
         let node = Arc::new(Node { process: Process::current(), engine, waiters, switchboard, is_stopping });
         let service = std::thread::Builder::new().name("soft0".to_owned()).spawn({

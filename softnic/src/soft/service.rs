@@ -18,6 +18,7 @@ const LINGER: Duration = Duration::from_micros(30);
 
 /// When the service thread next runs the engine, unless it is woken.
 #[derive(Clone, Copy)]
+#[repr(u8)]
 pub(super) enum Schedule {
     /// Within a nap.
     Soon,

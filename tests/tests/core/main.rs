@@ -7,6 +7,7 @@ mod connecting;
 mod features;
 mod fork;
 mod formats;
+mod loans;
 mod loopholes;
 mod manual;
 mod memory;

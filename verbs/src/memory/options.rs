@@ -64,6 +64,7 @@ impl MemoryOptions {
     /// Maps at least `len` bytes of zeros.
     pub(super) fn map(&self, device: &Device, len: usize) -> Result<Mapping> {
         let mapping = match self.pages {
+            Pages::Normal if self.on_demand => Mapping::anonymous(len)?,
             Pages::Normal => device.uverbs().file().allocate(len)?,
             Pages::Transparent => Mapping::transparently_huge(len)?,
             Pages::Huge => Mapping::huge(len).map_err(|cause| {
