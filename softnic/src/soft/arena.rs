@@ -213,8 +213,8 @@ extern "C" fn in_child() {
             }
         };
         // Failing that, the child may see its parent's later stores, but at least keeps its own to itself.
-        // SAFETY: as above.
         if copy.map(move_in).is_none_or(|moved| moved == libc::MAP_FAILED)
+            // SAFETY: as above.
             && unsafe { extent.map_over(address, libc::MAP_PRIVATE | libc::MAP_NORESERVE) }.is_err()
         {
             std::process::abort();
