@@ -5,4 +5,11 @@
 echo 2 > /proc/sys/vm/nr_hugepages
 cat "/inside/skips/$DEVICE" > skips
 [ ! -e "/inside/skips/$DEVICE-$KERNEL" ] || cat "/inside/skips/$DEVICE-$KERNEL" >> skips
-bareverbs selftest --skips skips --timeout $((120 * PATIENCE))
+# One guest also shows that the cases need no privilege, and fit into 8 MiB of locked memory.
+user=
+if [ "$DEVICE-$KERNEL" = pci-roce-6.12 ]; then
+    user=$ORDINARY_USER
+    chmod 755 .
+    chmod 666 /dev/udmabuf
+fi
+$user bareverbs selftest --skips skips --timeout $((120 * PATIENCE))

@@ -75,3 +75,7 @@ refuses() {
 # drop_packets INTERFACE, pass_packets INTERFACE: silences what an interface sends, and undoes that.
 drop_packets() { tc qdisc add dev "$1" root netem loss 100%; }
 pass_packets() { tc qdisc del dev "$1" root; }
+
+# What stands before a command to run it as an ordinary user, with the common limit of 8 MiB on locked memory.
+# Each step replaces the process, so `$!` is the command's.
+ORDINARY_USER=/inside/ordinary-user
