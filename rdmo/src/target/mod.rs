@@ -147,7 +147,8 @@ impl Target {
         call!(self, Command::MrDeregister(region), Outcome::MrDeregister(_) => ())
     }
 
-    /// Submits a command without waiting. Its answer comes from [`poll`](Self::poll) or [`wait`](Self::wait).
+    /// Submits a command without waiting. Its answer comes from [`poll`](Self::poll) or
+    /// [`next_answer`](Self::next_answer).
     ///
     /// If this fails, nothing has been submitted and there is no answer.
     pub fn submit(&mut self, command: Command<'_>, id: u64) -> Result<()> {

@@ -73,6 +73,7 @@ impl SoftDevice {
     }
 
     /// Opens a connection manager for it, which shares its faults.
+    #[doc(hidden)]
     pub fn connection_manager(&self) -> io::Result<Arc<dyn CmFile>> {
         let context = self.context()?;
         context.admit(Command::Ordinary)?;

@@ -159,7 +159,7 @@ macro_rules! addressed_methods {
                 self.qp.number()
             }
 
-            /// As [`QueuePair::max_inline`].
+            /// As [`QueuePair::inline_bytes`].
             pub fn inline_bytes(&self) -> usize {
                 self.qp.inline_bytes()
             }
