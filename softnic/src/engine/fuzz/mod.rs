@@ -9,7 +9,7 @@ use bareverbs_uverbs::QpState;
 
 use self::rig::*;
 
-// A step is one of these in its upper four bits, and a queue pair in the lower.
+// A step is one of these in its upper bits, and a queue pair in the lower four.
 const SEND: u8 = 0x00;
 const BLUEFLAME: u8 = 0x10;
 const RECEIVE: u8 = 0x20;
@@ -18,11 +18,17 @@ const MODIFY: u8 = 0x30;
 const SCRIBBLE: u8 = 0x40;
 const DOORBELL: u8 = 0x50;
 const ARM: u8 = 0x60;
+/// With any of them: from now on, long messages may come as loans.
+const BORROW: u8 = 0x80;
 
 const DATA: u32 = OPEN.start as u32;
 
 fn take_step(rig: &mut Rig, step: u8, input: &mut Input<'_>) {
     let qp = (step & 0xf) % TRANSPORTS.len() as u8;
+    if step & BORROW != 0 {
+        let (host, links) = rig.engine.host_and_links();
+        links.accept_loans(host.link);
+    }
     match step & 0x70 {
         SEND => rig.post(qp, input.chunk(), 8),
         BLUEFLAME => rig.post(qp, input.chunk(), 256),
@@ -102,7 +108,8 @@ fn requests(step: impl Fn(Script, u8) -> Script) -> Vec<Script> {
 
 #[test]
 fn wqes() {
-    Target::new(requests(Script::byte)).rounds(2000).run(|bytes| {
+    let seeds = [0, BORROW].map(|borrow| requests(|script, step| script.byte(step | borrow)));
+    Target::new(seeds.concat()).rounds(2000).run(|bytes| {
         let (mut rig, mut input) = (Rig::new(), Input::new(bytes));
         while let Some(step) = input.step() {
             take_step(&mut rig, step, &mut input);

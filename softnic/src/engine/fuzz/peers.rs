@@ -12,7 +12,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::rig::*;
-use super::{BLUEFLAME, DATA, RECEIVE, SEND, receive, requests, take_step, wqe};
+use super::{BLUEFLAME, BORROW, DATA, RECEIVE, SEND, receive, requests, take_step, wqe};
 use crate::engine::Link;
 use crate::engine::packet::{Header, Hello, Kind, MAX_PAYLOAD, flag};
 
@@ -71,8 +71,10 @@ fn packet(script: Script, kind: Kind, header: Header, payload: &[u8]) -> Script 
 fn seeds() -> Vec<Script> {
     // The far side sends. The near one receives, and opens its window.
     let is_near = |step| step & 0x70 == RECEIVE || step == BLUEFLAME | (RC + 1);
-    let mut seeds =
-        requests(|script, step| script.byte(if is_near(step) { PROGRAM } else { FAR }).byte(step));
+    let side = |step| if is_near(step) { PROGRAM } else { FAR };
+    let seeds =
+        [0, BORROW].map(|borrow| requests(|script, step| script.byte(side(step)).byte(step | borrow)));
+    let mut seeds = seeds.concat();
 
     let (source, destination) = (number(RC), number(RC + 1));
     let request = |opcode: Opcode, total, flags| Header {
@@ -92,7 +94,7 @@ fn seeds() -> Vec<Script> {
         ..Hello::default()
     };
     let greeted = || {
-        let script = Script::new().byte(PROGRAM).byte(RECEIVE | (RC + 1)).chunk(receive(RC + 1));
+        let script = Script::new().byte(PROGRAM).byte(BORROW | RECEIVE | (RC + 1)).chunk(receive(RC + 1));
         packet(script, Kind::Hello, request(Opcode::Send, 0, 0), hello.as_bytes())
     };
     let remote = words(&[0, DATA, OPEN_KEY, 0]);
@@ -100,7 +102,9 @@ fn seeds() -> Vec<Script> {
     let write = request(Opcode::WriteWithImmediate, 8, flag::FIRST);
     let datagram =
         Header { source: number(UD), destination: number(UD), ..request(Opcode::Send, 3, flag::FIRST) };
+    let loan = [64u64, 4096].map(u64::to_ne_bytes).concat();
     seeds.extend([
+        packet(greeted(), Kind::Request, request(Opcode::Send, 4096, flag::FIRST | flag::LENT), &loan),
         packet(first, Kind::Request, request(Opcode::Send, 48, 0), &[2; 8]),
         packet(greeted(), Kind::Request, write, &[&remote[..], &[3; 8]].concat()),
         packet(

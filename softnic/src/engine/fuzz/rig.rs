@@ -7,8 +7,8 @@ use bareverbs_mlx5::cqe::Cqe;
 use bareverbs_uverbs::{Gid, GidKind, Mapping, Mtu, QpState};
 
 use crate::engine::{
-    Area, CqConfig, Engine, Event, Host, Key, Link, LinkId, Links, Path, PortAddress, QpAttributes, QpConfig,
-    Receives, SrqConfig, Translation, Transport, Violation, right,
+    Area, CqConfig, Engine, Event, Host, Key, Link, LinkId, Links, MAX_LOAN_BYTES, Path, PortAddress,
+    QpAttributes, QpConfig, Receives, SrqConfig, Translation, Transport, Violation, right,
 };
 
 // The queue pairs, by index. The first four are connected in twos.
@@ -47,6 +47,8 @@ pub const OPEN: Range<u64> = 0x1_0000..0x2_0000;
 pub const READ_ONLY: Range<u64> = 0x2_1000..0x2_1100;
 /// Only a key of another protection domain opens it.
 const FOREIGN: u64 = 0x2_2000;
+/// Stands in for the memory of whoever lends.
+const LENT: Range<u64> = 0x3_0000..0x4_0000;
 
 pub fn number(qp: u8) -> u32 {
     0x100 + u32::from(qp)
@@ -95,6 +97,12 @@ unsafe impl Host for Machine {
         Some(self.link)
     }
 
+    fn borrow(&mut self, _: LinkId, offset: u64, len: usize) -> Option<NonNull<u8>> {
+        assert!(len <= MAX_LOAN_BYTES);
+        (offset.checked_add(len as u64)? <= LENT.end - LENT.start)
+            .then(|| self.memory.at((LENT.start + offset) as usize))
+    }
+
     fn cqe(&mut self, _: u32, cqe: &Cqe) {
         *if cqe.is_success() { &mut self.successes } else { &mut self.failures } += 1;
     }
@@ -108,7 +116,7 @@ pub struct Rig {
 
 impl Rig {
     pub fn new() -> Self {
-        let memory = Mapping::anonymous(READ_ONLY.end as usize).unwrap();
+        let memory = Mapping::anonymous(LENT.end as usize + 1).unwrap();
         let engine =
             Engine::new(Machine { memory, link: LinkId::LOOPBACK, successes: 0, failures: 0 }).unwrap();
         let mut rig = Self { engine, posted: Default::default() };
@@ -138,7 +146,7 @@ impl Rig {
         let pages = Translation::Pages { addresses: vec![OPEN.start + PAGE, OPEN.start], shift: 12 };
         let window = Key { free: true, umr_enabled: true, remote_invalidate: true, ..over(0..0, 0) };
         for (key, config) in [
-            (OPEN_KEY, over(OPEN, u8::MAX)),
+            (OPEN_KEY, Key { shared_offset: Some(0), ..over(OPEN, u8::MAX) }),
             (READ_ONLY_KEY, over(READ_ONLY, right::LOCAL_READ | right::REMOTE_READ)),
             (PAGED_KEY, Key { translation: pages, ..over(8..2 * PAGE, u8::MAX) }),
             (WINDOW_KEY, Key { translation: Translation::Indirect(Vec::new()), ..window }),
