@@ -21,6 +21,7 @@ mod srq;
 mod support;
 mod uc;
 mod ud;
+mod xio;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -56,6 +57,7 @@ const AREAS: &[(&str, &[Case])] = &[
     ("event", event::CASES),
     ("peer", peer::CASES),
     ("rdmo", rdmo::CASES),
+    ("xio", xio::CASES),
 ];
 
 #[derive(clap::Args)]
