@@ -277,7 +277,7 @@ impl Message {
 }
 
 /// Copies the data of `entries` into `place`, which has its length.
-#[inline]
+#[inline(always)]
 pub(crate) fn gather(entries: &[Entry], mut place: &mut [u8]) {
     for entry in entries {
         let (filled, rest) = place.split_at_mut(entry.data.len());

@@ -66,7 +66,7 @@ impl Calls {
     }
 
     /// Adds the call that `make` makes of the next serial number.
-    #[inline]
+    #[inline(always)]
     pub(super) fn insert(&mut self, make: impl FnOnce(u64) -> Call) -> u64 {
         if self.unfinished.messages as usize * 2 >= self.places.len() {
             self.grow();
@@ -91,13 +91,13 @@ impl Calls {
     }
 
     /// Any number is safe to look up, such as one from the peer.
-    #[inline]
+    #[inline(always)]
     pub(super) fn get(&mut self, serial: u64) -> Option<&mut Call> {
         let index = self.index(serial);
         self.places[index].as_mut().filter(|call| call.serial == serial)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn remove(&mut self, serial: u64) -> Option<Call> {
         let index = self.index(serial);
         let call = self.places[index].take_if(|call| call.serial == serial)?;

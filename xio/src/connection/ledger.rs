@@ -15,14 +15,16 @@ pub(crate) struct Ledger {
     released: [Cell<Volume>; 2],
     /// Requests that were dropped unanswered.
     abandoned: RefCell<Vec<u64>>,
+    /// Whether the peer has used half a window that it has not been given back. Until then a release can wait.
+    pub(super) is_window_low: Cell<bool>,
     is_on_agenda: Cell<bool>,
     agenda: Agenda,
 }
 
 impl Ledger {
     pub(crate) fn new(id: ConnectionId, agenda: &Agenda) -> Rc<Self> {
-        let (released, abandoned, is_on_agenda) = Default::default();
-        Rc::new(Self { id, released, abandoned, is_on_agenda, agenda: Rc::clone(agenda) })
+        let (released, abandoned, is_window_low, is_on_agenda) = Default::default();
+        Rc::new(Self { id, released, abandoned, is_window_low, is_on_agenda, agenda: Rc::clone(agenda) })
     }
 
     /// Whether it belongs to the context that has `agenda`.
@@ -39,14 +41,16 @@ impl Ledger {
     }
 
     #[inline]
-    pub(crate) fn take_off_agenda(&self) {
+    pub(super) fn take_off_agenda(&self) {
         self.is_on_agenda.set(false);
     }
 
     #[inline]
     pub(crate) fn release(&self, lane: Lane, bytes: u32) {
         self.released[lane].update(|released| released.plus(bytes));
-        self.put_on_agenda();
+        if self.is_window_low.get() {
+            self.put_on_agenda();
+        }
     }
 
     #[inline]

@@ -94,6 +94,7 @@ impl Connection {
         if let Some(manager) = &link.manager {
             self.local_addr = Some(manager.local_addr());
         }
+        self.traffic_class = link.qp.query().ok().map(|attributes| attributes.traffic_class);
         self.last_heard = Instant::now();
         self.state = State::Up { probes: 0, last_probe: self.last_heard };
         if let Some(keepalive) = &self.options.keepalive {

@@ -58,6 +58,8 @@ pub struct ConnectionInfo {
     pub local_addr: Option<SocketAddr>,
     /// The peer's address.
     pub peer_addr: SocketAddr,
+    /// The traffic class of its path, once it has been connected.
+    pub traffic_class: Option<u8>,
     /// Requests, one-way messages and direct transfers that have not finished.
     pub unfinished_messages: u64,
     /// Their headers and data, in bytes.
@@ -114,6 +116,7 @@ pub(crate) struct Connection {
     pub(crate) local_addr: Option<SocketAddr>,
     pub(crate) peer_addr: SocketAddr,
     pub(crate) tag: u64,
+    traffic_class: Option<u8>,
     /// Set once it has been up.
     pub(crate) token: Option<Token>,
     /// Counts a client's attempts, so that a late hello cannot displace a newer link.
@@ -125,6 +128,7 @@ pub(crate) struct Connection {
     last_heard: Instant,
 
     window: Volume,
+    half_window: Volume,
     peer_window: Volume,
     peer_max_message_bytes: usize,
     calls: Calls,
@@ -146,6 +150,7 @@ pub(crate) struct Connection {
 impl Connection {
     pub(crate) fn new(ledger: Rc<Ledger>, membership: Membership, peer_addr: SocketAddr) -> Self {
         let options = membership.session.options().clone();
+        let window = Volume { messages: options.receive_messages.into(), bytes: options.receive_bytes };
         Self {
             ledger,
             membership,
@@ -153,13 +158,15 @@ impl Connection {
             local_addr: None,
             peer_addr,
             tag: 0,
+            traffic_class: None,
             token: None,
             epoch: 0,
             state: State::Opening { redirects: 0 },
             closing: None,
             patience: Duration::ZERO,
             last_heard: Instant::now(),
-            window: Volume { messages: options.receive_messages.into(), bytes: options.receive_bytes },
+            window,
+            half_window: window.half(),
             peer_window: Volume::default(),
             peer_max_message_bytes: MAX_MESSAGE_BYTES,
             calls: Calls::new(options.initial_serial),
@@ -199,6 +206,7 @@ impl Connection {
             is_leading: self.membership.is_leading,
             local_addr: self.local_addr,
             peer_addr: self.peer_addr,
+            traffic_class: self.traffic_class,
             unfinished_messages: self.calls.unfinished().messages,
             unfinished_bytes: self.calls.unfinished().bytes,
             held_messages: held[0].messages + held[1].messages,

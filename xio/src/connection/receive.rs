@@ -53,19 +53,20 @@ impl Inbox {
 
 impl Connection {
     /// Takes a frame. An error means that the link is lost.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn receive(&mut self, frame: &Rc<Frame>, link: &mut Link, core: &mut Core) -> Result<()> {
         let bytes: &[u8] = frame;
         let acks = link.framing.open(bytes)?;
         self.hear(core);
-        for lane in Lane::BOTH {
-            self.acknowledge(lane, acks[lane].into(), link, core)?;
-        }
+        self.acknowledge(Lane::Calls, acks[Lane::Calls].into(), link, core)?;
+        self.acknowledge(Lane::Replies, acks[Lane::Replies].into(), link, core)?;
         let mut at = FRAME_HEADER_BYTES;
         while at < bytes.len() {
             let record = Record::parse(bytes, at)?;
             match record.kind.lane() {
-                Some(lane) => self.arrive(lane, record, frame, core)?,
+                // Each lane gets a copy of the code, with no test of the lane in it.
+                Some(Lane::Calls) => self.arrive(Lane::Calls, record, frame, core)?,
+                Some(Lane::Replies) => self.arrive(Lane::Replies, record, frame, core)?,
                 None => self.obey(record, &bytes[record.data()], core)?,
             }
             at = record.end();
@@ -81,6 +82,7 @@ impl Connection {
         }
     }
 
+    #[inline(never)]
     fn obey(&mut self, record: Record, data: &[u8], core: &mut Core) -> Result<()> {
         match record.kind {
             Kind::Window => {
@@ -114,7 +116,7 @@ impl Connection {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn arrive(&mut self, lane: Lane, record: Record, frame: &Rc<Frame>, core: &mut Core) -> Result<()> {
         let is_announced = record.has(flag::RENDEZVOUS);
         let header_len = record.header().len();
@@ -134,16 +136,20 @@ impl Connection {
         }
         let bytes = (header_len + data_len) as u32;
         inbox.arrived = inbox.arrived.plus(bytes);
-        let arrival = Arrival { frame: Rc::clone(frame), record, bytes, body: None, is_cancelled: false };
-        if inbox.queue.is_empty() && !is_announced && !self.awaits_its_request(record) {
-            return self.deliver(lane, arrival, core);
+        if self.is_low(lane) {
+            self.ledger.is_window_low.set(true);
         }
-        self.inboxes[lane].queue.push_back(arrival);
+        let arrival = || Arrival { frame: Rc::clone(frame), record, bytes, body: None, is_cancelled: false };
+        let is_next = self.inboxes[lane].queue.is_empty() && !is_announced;
+        if is_next && (lane == Lane::Calls || !self.awaits_its_request(record)) {
+            return self.deliver(lane, arrival(), core);
+        }
+        self.inboxes[lane].queue.push_back(arrival());
         Ok(())
     }
 
     /// A response comes with its request, whose windows may not have closed yet.
-    #[inline]
+    #[inline(always)]
     fn awaits_its_request(&mut self, record: Record) -> bool {
         matches!(record.kind, Kind::Response | Kind::Cancelled | Kind::Unanswered)
             && self
@@ -153,16 +159,16 @@ impl Connection {
     }
 
     /// Delivers what is complete, and begins the reads that have their turn.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn advance_inboxes(&mut self, link: &mut Link, core: &mut Core) -> Result<()> {
-        for lane in [Lane::Replies, Lane::Calls] {
-            if !self.inboxes[lane].queue.is_empty() {
-                self.advance_inbox(lane, link, core)?;
-            }
+        if self.inboxes.iter().all(|inbox| inbox.queue.is_empty()) {
+            return Ok(());
         }
-        Ok(())
+        self.advance_inbox(Lane::Replies, link, core)?;
+        self.advance_inbox(Lane::Calls, link, core)
     }
 
+    #[inline(never)]
     fn advance_inbox(&mut self, lane: Lane, link: &mut Link, core: &mut Core) -> Result<()> {
         while let Some(&Arrival { record, ref body, .. }) = self.inboxes[lane].queue.front()
             && (body.is_some() || !record.has(flag::RENDEZVOUS))
@@ -229,7 +235,7 @@ impl Connection {
         self.reading = Volume::default();
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver(&mut self, lane: Lane, arrival: Arrival, core: &mut Core) -> Result<()> {
         let Arrival { frame, record, bytes, mut body, is_cancelled } = arrival;
         if let Some(body) = &mut body {
@@ -265,7 +271,7 @@ impl Connection {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver_reply(&mut self, mut incoming: Incoming, core: &mut Core) -> Result<()> {
         let Record { kind, serial, .. } = incoming.record;
         let call = self.calls.get(serial).filter(|call| !call.awaits_ack).and_then(|call| {
@@ -351,6 +357,7 @@ fn cut_to(buffers: &mut Message, mut len: usize) {
 }
 
 /// Copies a small response into the buffers that its requester gave.
+#[inline(never)]
 fn scatter(mut data: &[u8], mut buffers: Message) -> Message {
     cut_to(&mut buffers, data.len());
     for place in buffers.entries_mut().iter_mut().map(|entry| Data::writable(&mut entry.data)) {

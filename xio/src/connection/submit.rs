@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// A message's length with its header, if it is within the limits.
-#[inline]
+#[inline(always)]
 fn measure(message: &Message, max_data_bytes: usize) -> Result<u32> {
     let (header, entries, data) = (message.header().len(), message.entries().len(), message.data_len());
     if header <= MAX_HEADER_BYTES && entries <= MAX_ENTRIES && data <= max_data_bytes {
@@ -40,7 +40,7 @@ pub(super) fn too_large(message: &Message, max_data_bytes: usize) -> Error {
 
 impl Connection {
     /// Queues a request or a one-way message.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn submit(&mut self, kind: Kind, message: Message, core: &mut Core) -> Result<u64, SendError> {
         let (is_request, wants_receipt) = (kind == Kind::Request, message.body().wants_receipt);
         let bytes =
@@ -90,7 +90,7 @@ impl Connection {
         Ok(serial)
     }
 
-    #[inline]
+    #[inline(always)]
     fn admit(&mut self, bytes: u32, core: &Core) -> Result<u32> {
         if self.closing.is_some() {
             return Err(ErrorKind::Closed.into());
@@ -107,7 +107,7 @@ impl Connection {
         Ok(bytes)
     }
 
-    #[inline]
+    #[inline(always)]
     fn add_call(&mut self, kind: CallKind, bytes: u32, mut message: Message, core: &mut Core) -> u64 {
         let body = message.body_mut();
         body.submitted_at = core.timestamp();
@@ -139,7 +139,7 @@ impl Connection {
     }
 
     /// Queues a response. There is always room, since the peer's window bounds its unanswered requests.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn submit_response(
         &mut self,
         serial: u64,
@@ -212,7 +212,7 @@ impl Connection {
         self.forget(serial, core);
     }
 
-    #[inline]
+    #[inline(always)]
     fn forget(&mut self, serial: u64, core: &mut Core) -> Option<Call> {
         if mem::take(&mut self.calls.is_awaited) && self.closing.is_none() {
             core.events.push_back(Event::Writable(self.id()));
@@ -221,7 +221,7 @@ impl Connection {
     }
 
     /// Ends a call if nothing more is to come of it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn settle(&mut self, serial: u64, core: &mut Core) {
         if !self.calls.get(serial).is_some_and(|call| call.is_finished()) {
             return;

@@ -5,8 +5,8 @@ use std::mem;
 
 use zerocopy::IntoBytes;
 
-use super::Connection;
 use super::submit::too_large;
+use super::{Connection, Control};
 use crate::context::Core;
 use crate::link::{Draft, Link, LoanKey};
 use crate::message::gather;
@@ -26,6 +26,21 @@ pub(super) struct Outgoing {
 }
 
 impl Outgoing {
+    /// Writes the announcement of a loan, or a reply that has no message. Returns whether it could.
+    #[inline(never)]
+    fn write_without_data(&self, draft: &mut Draft, link: &mut Link, core: &Core) -> Result<bool> {
+        let Some(key) = self.loan else {
+            return Ok(draft.record((self.kind, 0, self.serial), &[], 0).is_some());
+        };
+        let loan = link.lender.open(key, &mut link.qp)?;
+        let Some(extents) = loan.extents().map(IntoBytes::as_bytes) else { return Ok(false) };
+        let label = (self.kind, self.flags(&loan.message), self.serial);
+        let place = draft.record(label, loan.message.header(), extents.len());
+        core.counters().rendezvous_sent.add(place.is_some().into());
+        Ok(place.map(|place| place.copy_from_slice(extents)).is_some())
+    }
+
+    #[inline(always)]
     fn flags(&self, message: &Message) -> u8 {
         let body = message.body();
         let holds_buffers = || body.entries.iter().any(|entry| !matches!(entry.data, Data::Bytes(_)));
@@ -52,7 +67,7 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, outgoing: Outgoing) {
         self.queue.push_back(outgoing);
     }
@@ -79,22 +94,47 @@ impl Outbox {
 }
 
 impl Connection {
-    /// Posts all that can be posted now. An error means that the link is lost.
+    /// Whether [`transmit`](Self::transmit) may have anything to do.
+    #[inline(always)]
+    pub(crate) fn has_work(&self, link: &Link) -> bool {
+        self.has_waiting() | self.has_chores(link)
+    }
+
+    #[inline(always)]
+    fn has_waiting(&self) -> bool {
+        self.outboxes[Lane::Calls].has_waiting() | self.outboxes[Lane::Replies].has_waiting()
+    }
+
+    /// Whether anything but messages may be due. That is rare, and so tested without a branch.
+    #[inline(always)]
+    fn has_chores(&self, link: &Link) -> bool {
+        let Control { ping, pong, ack, window, ref cancels } = self.control;
+        (ping | pong | ack | window | !cancels.is_empty())
+            | (self.ledger.is_window_low.get() | self.closing.is_some())
+            | (link.framing.owes_credits() | link.lender.has_work() | link.mover.has_work())
+    }
+
+    /// Takes it off the agenda, and queues the replies to the requests that the application has dropped.
     #[inline]
-    pub(crate) fn transmit(&mut self, link: &mut Link, core: &mut Core) -> Result<()> {
+    pub(crate) fn take_turn(&mut self) {
+        self.ledger.take_off_agenda();
         while let Some(serial) = self.ledger.take_abandoned() {
             self.submit_reply(Kind::Unanswered, serial);
         }
-        if link.lender.has_work() {
+    }
+
+    /// Posts all that can be posted now. An error means that the link is lost.
+    #[inline(always)]
+    pub(crate) fn transmit(&mut self, link: &mut Link, core: &mut Core) -> Result<()> {
+        let has_chores = self.has_chores(link);
+        if has_chores {
             link.lender.advance(&mut link.qp)?;
-        }
-        if link.mover.has_work() {
             link.mover.advance(&mut link.qp, core)?;
         }
         loop {
-            let is_urgent = self.has_control_records() || link.framing.owes_credits();
+            let is_urgent = has_chores && (self.has_control_records() || link.framing.owes_credits());
             let has_control = is_urgent || self.control.ack;
-            if !has_control && !self.outboxes.iter().any(Outbox::has_waiting) {
+            if !has_control && !self.has_waiting() {
                 return Ok(());
             }
             let Some(mut draft) = link.framing.draft(&link.qp, is_urgent) else { return Ok(()) };
@@ -113,7 +153,7 @@ impl Connection {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn has_control_records(&self) -> bool {
         let control = &self.control;
         control.ping | control.pong | !control.cancels.is_empty() | self.owes_window() | self.owes_finish()
@@ -122,12 +162,13 @@ impl Connection {
     /// The peer hears of releases once it has used half a window, and so always before it has to wait for them.
     #[inline]
     fn owes_window(&self) -> bool {
-        let is_due = |lane: Lane| {
-            let inbox = &self.inboxes[lane];
-            inbox.arrived.since(inbox.advertised).fills(self.window.half())
-                && inbox.advertised != self.ledger.released(lane)
-        };
+        let is_due = |lane| self.is_low(lane) && self.inboxes[lane].advertised != self.ledger.released(lane);
         self.control.window || is_due(Lane::Calls) || is_due(Lane::Replies)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_low(&self, lane: Lane) -> bool {
+        self.inboxes[lane].arrived.since(self.inboxes[lane].advertised).fills(self.half_window)
     }
 
     #[inline]
@@ -138,6 +179,7 @@ impl Connection {
     }
 
     /// What does not fit stays due for the next frame.
+    #[inline(never)]
     fn write_control(&mut self, draft: &mut Draft) {
         if self.owes_window()
             && let Some(place) = draft.record((Kind::Window, 0, 0), &[], size_of::<WindowUpdate>())
@@ -145,6 +187,7 @@ impl Connection {
             let released = Lane::BOTH.map(|lane| self.ledger.released(lane));
             place.copy_from_slice(WindowUpdate::new(released).as_bytes());
             Lane::BOTH.into_iter().for_each(|lane| self.inboxes[lane].advertised = released[lane]);
+            self.ledger.is_window_low.set(Lane::BOTH.into_iter().any(|lane| self.is_low(lane)));
             self.control.window = false;
         }
         let mut write = |kind, serial| draft.record((kind, 0, serial), &[], 0).is_some();
@@ -159,22 +202,18 @@ impl Connection {
     }
 
     /// The lanes take turns.
-    #[inline]
+    #[inline(always)]
     fn write_messages(&mut self, draft: &mut Draft, link: &mut Link, core: &mut Core) -> Result<()> {
-        let mut is_open = Lane::BOTH.map(|lane| self.outboxes[lane].has_waiting());
-        while is_open != [false; 2] {
-            for lane in [Lane::Replies, Lane::Calls] {
-                is_open[lane] = is_open[lane]
-                    && draft.takes_messages()
-                    && self.write_next(lane, draft, link, core)?
-                    && self.outboxes[lane].has_waiting();
-            }
+        let [mut calls, mut replies] = Lane::BOTH.map(|lane| self.outboxes[lane].has_waiting());
+        while calls | replies {
+            replies = replies && self.write_next(Lane::Replies, draft, link, core)?;
+            calls = calls && self.write_next(Lane::Calls, draft, link, core)?;
         }
         Ok(())
     }
 
-    /// Returns whether the lane has moved on.
-    #[inline]
+    /// Returns whether the lane has moved on, and has more.
+    #[inline(always)]
     fn write_next(
         &mut self,
         lane: Lane,
@@ -183,8 +222,9 @@ impl Connection {
         core: &mut Core,
     ) -> Result<bool> {
         let outbox = &mut self.outboxes[lane];
-        let next = &mut outbox.queue[outbox.in_flight];
-        if outbox.sent.since(outbox.released).fills(self.peer_window)
+        let next = &outbox.queue[outbox.in_flight];
+        if !draft.takes_messages()
+            || outbox.sent.since(outbox.released).fills(self.peer_window)
             || next.replies > 0 && self.replies_awaited >= self.peer_window.messages
         {
             return Ok(false);
@@ -193,33 +233,24 @@ impl Connection {
             Lane::Calls => self.calls.get(next.serial).and_then(|call| call.message.as_ref()),
             Lane::Replies => next.message.as_ref(),
         };
-        let is_written = if let Some(message) = message {
+        if let Some(message) = message {
             let data_len = next.bytes as usize - message.header().len();
             let inline_bytes = if message.body().wants_rendezvous { 0 } else { link.framing.inline_bytes };
             if data_len > inline_bytes.min(self.peer_max_message_bytes) {
-                return Ok(self.lend_next(lane, link, core));
+                return Ok(self.lend_next(lane, link, core) && self.outboxes[lane].has_waiting());
             }
-            let place =
-                draft.record((next.kind, next.flags(message), next.serial), message.header(), data_len);
-            place.map(|place| gather(message.entries(), place)).is_some()
-        } else if let Some(key) = next.loan {
-            let loan = link.lender.open(key, &mut link.qp)?;
-            let Some(extents) = loan.extents().map(IntoBytes::as_bytes) else { return Ok(false) };
-            let label = (next.kind, next.flags(&loan.message), next.serial);
-            let place = draft.record(label, loan.message.header(), extents.len());
-            core.counters().rendezvous_sent.add(place.is_some().into());
-            place.map(|place| place.copy_from_slice(extents)).is_some()
-        } else {
-            draft.record((next.kind, 0, next.serial), &[], 0).is_some()
-        };
-        if is_written {
-            outbox.in_flight += 1;
-            outbox.sent = outbox.sent.plus(next.bytes);
-            self.replies_awaited += u64::from(next.replies);
-            core.counters().messages_sent.add(1);
-            core.counters().bytes_sent.add(next.bytes.into());
+            let label = (next.kind, next.flags(message), next.serial);
+            let Some(place) = draft.record(label, message.header(), data_len) else { return Ok(false) };
+            gather(message.entries(), place);
+        } else if !next.write_without_data(draft, link, core)? {
+            return Ok(false);
         }
-        Ok(is_written)
+        outbox.in_flight += 1;
+        outbox.sent = outbox.sent.plus(next.bytes);
+        self.replies_awaited += u64::from(next.replies);
+        core.counters().messages_sent.add(1);
+        core.counters().bytes_sent.add(next.bytes.into());
+        Ok(outbox.has_waiting())
     }
 
     /// Hands a lane's next message to the lender, or fails it. Returns false if it has to wait.
@@ -265,7 +296,7 @@ impl Connection {
     }
 
     /// Lets go of the oldest `count` messages of a lane, which the peer has delivered.
-    #[inline]
+    #[inline(always)]
     pub(super) fn acknowledge(
         &mut self,
         lane: Lane,
@@ -295,11 +326,18 @@ impl Connection {
                     self.settle(serial, core);
                 }
             }
-            if let Some(loan) = loan.and_then(|key| link.lender.recall(key)) {
-                self.end_loan(loan, core);
+            if let Some(key) = loan {
+                self.recall(key, link, core);
             }
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn recall(&mut self, key: LoanKey, link: &mut Link, core: &mut Core) {
+        if let Some(loan) = link.lender.recall(key) {
+            self.end_loan(loan, core);
+        }
     }
 
     /// Queues again what an old link had in flight, but for calls that the application no longer wants.

@@ -18,18 +18,25 @@ const LINGER: Duration = Duration::from_secs(1);
 
 impl Context {
     /// Sends now whatever is waiting for the end of a batch.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self) {
+        if !self.agenda.borrow().is_empty() {
+            self.serve_agenda();
+        }
+    }
+
+    #[inline(never)]
+    fn serve_agenda(&mut self) {
         loop {
             let Some(id) = self.agenda.borrow_mut().pop_front() else { return };
-            if let Some(connection) = self.connections.get(id.0) {
-                connection.ledger.take_off_agenda();
+            if let Some(connection) = self.connections.get_mut(id.0) {
+                connection.take_turn();
                 self.serve(id);
             }
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn serve_unless_corked(&mut self, id: ConnectionId) {
         if !self.is_corked {
             self.serve(id);
@@ -52,11 +59,12 @@ impl Context {
     }
 
     /// Returns whether there was one.
-    #[inline]
+    #[inline(never)]
     pub(super) fn take_completion(&mut self) -> bool {
         let Some(done) = self.cq.poll() else { return false };
         let key = KeyData::from_ffi(done.tag()).into();
-        if let Err(cause) = self.complete(key, done) {
+        if let Err(cause) = if done.is_receive() { self.receive(key, done) } else { self.complete(key, done) }
+        {
             self.lose_link(key, cause);
         }
         true
@@ -70,38 +78,48 @@ impl Context {
         }
     }
 
-    fn complete(&mut self, key: LinkKey, done: Completion) -> Result<()> {
+    #[inline(always)]
+    fn receive(&mut self, key: LinkKey, done: Completion) -> Result<()> {
         let Some(link) = self.links.get_mut(key) else { return Ok(()) };
-        let outcome = link.complete(done, &self.core)?;
-        let (Phase::Carrying(id), core) = (&link.phase, &mut self.core) else {
-            return self.complete_in_setup(key, outcome);
-        };
+        let frame = link.receive(done, &self.core)?;
+        let Phase::Carrying(id) = link.phase else { return self.hear_setup(key, &frame) };
         let connection = &mut self.connections[id.0];
-        connection.ledger.put_on_agenda();
-        match outcome {
-            Outcome::Frame(frame) => return connection.receive(&frame, link, core),
-            Outcome::Room => return Ok(()),
-            Outcome::Returned(loan) => connection.end_loan(loan, core),
-            Outcome::Moved(transfer) => connection.moved(transfer, core),
-        }
-        connection.advance_inboxes(link, core)
-    }
-
-    #[cold]
-    fn complete_in_setup(&mut self, key: LinkKey, outcome: Outcome) -> Result<()> {
-        match (&self.links[key], outcome) {
-            (Link { phase: Phase::Lingering, framing, .. }, _) if framing.is_drained() => {
-                drop(self.links.remove(key))
-            }
-            (Link { phase: Phase::Lingering, .. }, _) => {}
-            (_, Outcome::Frame(frame)) => self.hear_setup(key, &frame)?,
-            _ => {}
+        connection.receive(&frame, link, &mut self.core)?;
+        if connection.has_work(link) {
+            connection.ledger.put_on_agenda();
         }
         Ok(())
     }
 
+    #[inline(never)]
+    fn complete(&mut self, key: LinkKey, done: Completion) -> Result<()> {
+        let Some(link) = self.links.get_mut(key) else { return Ok(()) };
+        let outcome = link.complete(done, &self.core)?;
+        let (Phase::Carrying(id), core) = (&link.phase, &mut self.core) else {
+            if matches!(link.phase, Phase::Lingering) && link.framing.is_drained() {
+                self.links.remove(key);
+            }
+            return Ok(());
+        };
+        let connection = &mut self.connections[id.0];
+        match outcome {
+            Outcome::Room => {}
+            Outcome::Returned(loan) => connection.end_loan(loan, core),
+            Outcome::Moved(transfer) => connection.moved(transfer, core),
+        }
+        connection.advance_inboxes(link, core)?;
+        if connection.has_work(link) {
+            connection.ledger.put_on_agenda();
+        }
+        Ok(())
+    }
+
+    #[cold]
     fn hear_setup(&mut self, key: LinkKey, frame: &Rc<Frame>) -> Result<()> {
         let link = &mut self.links[key];
+        if let Phase::Lingering = link.phase {
+            return Ok(());
+        }
         let (acks, record) = (link.framing.open(frame)?, Record::parse(frame, FRAME_HEADER_BYTES)?);
         let (header, data) = (&frame[record.header()], &frame[record.data()]);
         if acks != [0; 2]

@@ -90,6 +90,7 @@ impl Handle {
         self.0.stop.load(Ordering::Relaxed)
     }
 
+    #[inline]
     pub(super) fn take_stop(&self) -> bool {
         self.is_stopping() && self.0.stop.swap(false, Ordering::AcqRel)
     }

@@ -106,7 +106,7 @@ impl Context {
         Ok(self.prepare_to_sleep()? && self.core.events.is_empty())
     }
 
-    #[inline]
+    #[inline(always)]
     fn dispatch(&mut self, handler: &mut impl FnMut(&mut Self, Event) -> Result<()>) -> Result<usize> {
         let (was_corked, mut count, mut outcome) = (self.is_corked, 0, Ok(()));
         // A handler that keeps making events must not keep the loop from its other duties.
@@ -124,27 +124,37 @@ impl Context {
         outcome.map(|()| count)
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_event(&mut self) -> Option<Event> {
         loop {
-            let mut event = self.core.events.pop_front()?;
-            let incoming = match &mut event {
-                Event::Request(request) => &request.incoming,
-                Event::Message(incoming) => incoming,
-                Event::Response(_) => return Some(event),
-                other => match self.poller.hand_over(other) {
-                    true => return Some(event),
-                    false => continue,
-                },
+            let is_plain = match self.core.events.front()? {
+                Event::Request(request) => !request.record.has(flag::RECEIPT),
+                Event::Message(incoming) => !incoming.record.has(flag::RECEIPT),
+                event => matches!(event, Event::Response(_)),
             };
-            if incoming.record.has(flag::RECEIPT)
-                && let Some(connection) = self.connections.get_mut(incoming.connection().0)
-            {
-                connection.submit_reply(Kind::Receipt, incoming.serial());
-                connection.ledger.put_on_agenda();
+            if is_plain || self.prepare_first_event() {
+                return self.core.events.pop_front();
             }
-            return Some(event);
         }
+    }
+
+    /// Does what falls due as the first event is handed over. Returns false if it has dropped that as stale.
+    #[inline(never)]
+    fn prepare_first_event(&mut self) -> bool {
+        let incoming = match &mut self.core.events[0] {
+            Event::Request(request) => &request.incoming,
+            Event::Message(incoming) => incoming,
+            other => {
+                let is_current = self.poller.hand_over(other);
+                self.core.events.pop_front_if(|_| !is_current);
+                return is_current;
+            }
+        };
+        if let Some(connection) = self.connections.get_mut(incoming.connection().0) {
+            connection.submit_reply(Kind::Receipt, incoming.serial());
+            connection.ledger.put_on_agenda();
+        }
+        true
     }
 
     /// Works until more than `known` events are waiting, and returns true, or until the deadline or a stop.

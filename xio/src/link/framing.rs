@@ -1,6 +1,7 @@
 //! Frames in and out, and the credits that keep a send from ever finding no receive.
 //!
-//! Receives are reposted at once, whatever the application does, so these credits always come back.
+//! Receives are reposted whatever the application does, so these credits always come back. That is done behind the
+//! next send, where it delays no answer, unless the peer would run short by then.
 
 use std::mem;
 use std::ops::Deref;
@@ -73,7 +74,7 @@ impl Draft {
     }
 
     /// Appends a record if it fits, and returns the place for its data.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn record(
         &mut self,
         label: (Kind, u8, u64),
@@ -93,6 +94,8 @@ pub(crate) struct Framing {
     /// Each holds a spare receive buffer, unless the application shares it.
     frames: Vec<Rc<Frame>>,
     send_buffers: Vec<Buffer>,
+    /// For the receives that are to be reposted. With `owed` they are fewer than `worth_returning`, or none.
+    unposted: Vec<Buffer>,
     /// The limits that both sides meet.
     frame_bytes: usize,
     pub(crate) inline_bytes: usize,
@@ -122,6 +125,7 @@ impl Framing {
         let framing = Self {
             frames: (0..spares).map(|_| cut().map(frame)).collect::<Result<_, _>>()?,
             send_buffers: (0..SEND_BUFFERS).map(|_| cut()).collect::<Result<_, _>>()?,
+            unposted: Vec::with_capacity(depth.into()),
             frame_bytes,
             inline_bytes: ours.inline_bytes(),
             credits: 0,
@@ -154,7 +158,7 @@ impl Framing {
     }
 
     /// Begins a frame, unless none may be sent now. Only an urgent one may use the reserves.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn draft(&mut self, qp: &QueuePair, is_urgent: bool) -> Option<Draft> {
         let is_ordinary = self.credits > 1 && self.send_buffers.len() > 1 && has_room(qp);
         // The last credit buys only a frame that refills the peer's, so the two sides cannot both run dry.
@@ -177,7 +181,7 @@ impl Framing {
         self.send_buffers.push(draft.buffer);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send(
         &mut self,
         qp: &mut QueuePair,
@@ -202,11 +206,22 @@ impl Framing {
             let posted = qp.post(Request::send(&buffer[..len]).id(self.posted).signalled(signal));
             let posted = posted.map_err(Error::from);
             self.send_buffers.push(buffer);
-            posted
+            posted?;
         } else {
             buffer.select(..len)?;
-            Ok(qp.post(Request::send(buffer).id(self.posted))?)
+            qp.post(Request::send(buffer).id(self.posted))?;
         }
+        self.repost(qp)
+    }
+
+    #[inline(never)]
+    fn repost(&mut self, qp: &mut QueuePair) -> Result<()> {
+        while let Some(buffer) = self.unposted.pop() {
+            qp.post_receive(0, buffer)?;
+            // Only a peer that sends without credit could make it wrap.
+            self.owed = self.owed.saturating_add(1);
+        }
+        Ok(())
     }
 
     #[inline]
@@ -218,8 +233,8 @@ impl Framing {
         }
     }
 
-    /// Takes the frame out of a receive's completion, and posts another receive.
-    #[inline]
+    /// Takes the frame out of a receive's completion, and sees to another receive.
+    #[inline(always)]
     pub(super) fn received(
         &mut self,
         qp: &mut QueuePair,
@@ -243,15 +258,16 @@ impl Framing {
             core.counters().frames_copied.add(1);
             Rc::new(Frame { storage: Storage::Copied(buffer[..len].into()), len, received_at })
         });
-        qp.post_receive(0, buffer)?;
-        // Only a peer that sends without credit could make it wrap.
-        self.owed = self.owed.saturating_add(1);
+        self.unposted.push(buffer);
+        if usize::from(self.owed) + self.unposted.len() >= self.worth_returning.into() {
+            self.repost(qp)?;
+        }
         core.counters().frames_received.add(1);
         Ok(frame)
     }
 
     /// Checks a frame's header and takes its credits. Returns its acknowledgements.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn open(&mut self, frame: &[u8]) -> Result<[u16; 2]> {
         let Ok((header, _)) = FrameHeader::read_from_prefix(frame) else {
             return Err(Error::protocol(format_args!("a frame has only {} bytes", frame.len())));

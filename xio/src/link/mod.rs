@@ -6,6 +6,7 @@ mod framing;
 mod lender;
 mod mover;
 
+use std::rc::Rc;
 use std::time::Instant;
 
 use bareverbs::{Completion, CompletionQueue, QpOptions, QueuePair, cm};
@@ -56,9 +57,8 @@ pub(crate) enum Phase {
     Lingering,
 }
 
-/// What a completion means to the connection.
+/// What a completion of the send queue means to the connection.
 pub(crate) enum Outcome {
-    Frame(std::rc::Rc<Frame>),
     /// The send queue has more room.
     Room,
     Returned(Loan),
@@ -102,13 +102,16 @@ impl Link {
         Ok(Self { qp, manager: None, phase, deadline, framing, lender, mover })
     }
 
-    /// Takes back what a request was posted with. An error means that the link is lost.
+    /// Takes the frame out of a receive's completion. An error means that the link is lost.
+    #[inline(always)]
+    pub(crate) fn receive(&mut self, mut done: Completion, core: &Core) -> Result<Rc<Frame>> {
+        done.check()?;
+        self.framing.received(&mut self.qp, &mut done, core)
+    }
+
+    /// Takes back what a request of the send queue was posted with. An error means that the link is lost.
     #[inline]
     pub(crate) fn complete(&mut self, mut done: Completion, core: &Core) -> Result<Outcome> {
-        if done.is_receive() {
-            done.check()?;
-            return self.framing.received(&mut self.qp, &mut done, core).map(Outcome::Frame);
-        }
         if done.id() == work::TRANSFER {
             return self.mover.completed(&mut done, core).map(Outcome::Moved);
         }

@@ -101,6 +101,7 @@ impl Kind {
 pub(crate) struct Record {
     pub(crate) serial: u64,
     header_start: u32,
+    data_start: u32,
     data_len: u32,
     header_len: u16,
     pub(crate) kind: Kind,
@@ -109,7 +110,7 @@ pub(crate) struct Record {
 
 impl Record {
     /// Parses the record that begins at byte `at` of `frame`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn parse(frame: &[u8], at: usize) -> Result<Self> {
         let rest = frame.get(at..).unwrap_or_default();
         let Ok((fixed, _)) = RecordHeader::read_from_prefix(rest) else {
@@ -127,7 +128,8 @@ impl Record {
             )));
         }
         let header_start = (at + RECORD_HEADER_BYTES) as u32;
-        Ok(Self { serial: serial.get(), header_start, data_len, header_len, kind, flags })
+        let data_start = header_start + padded(header_len.into()) as u32;
+        Ok(Self { serial: serial.get(), header_start, data_start, data_len, header_len, kind, flags })
     }
 
     #[inline]
@@ -137,14 +139,13 @@ impl Record {
 
     #[inline]
     pub(crate) fn data(&self) -> Range<usize> {
-        let start = self.header().end.next_multiple_of(ALIGNMENT);
-        start..start + self.data_len as usize
+        self.data_start as usize..self.data_start as usize + self.data_len as usize
     }
 
     /// Where the next record begins.
     #[inline]
     pub(crate) fn end(&self) -> usize {
-        self.data().end.next_multiple_of(ALIGNMENT)
+        padded(self.data().end)
     }
 
     #[inline]
@@ -153,13 +154,19 @@ impl Record {
     }
 }
 
+/// As `next_multiple_of`, which compiles to twice the instructions.
+#[inline(always)]
+fn padded(len: usize) -> usize {
+    (len + ALIGNMENT - 1) & !(ALIGNMENT - 1)
+}
+
 #[inline]
 pub(crate) fn record_len(header_len: usize, data_len: usize) -> usize {
-    RECORD_HEADER_BYTES + header_len.next_multiple_of(ALIGNMENT) + data_len.next_multiple_of(ALIGNMENT)
+    RECORD_HEADER_BYTES + padded(header_len) + padded(data_len)
 }
 
 /// Fills `into`, which has the [length](record_len) of the record, but for its data, whose place it returns.
-#[inline]
+#[inline(always)]
 pub(crate) fn write_record<'a>(
     into: &'a mut [u8],
     (kind, flags, serial): (Kind, u8, u64),
@@ -175,7 +182,7 @@ pub(crate) fn write_record<'a>(
     };
     let (start, rest) = into.split_at_mut(RECORD_HEADER_BYTES);
     start.copy_from_slice(fixed.as_bytes());
-    let (header_place, data_place) = rest.split_at_mut(header.len().next_multiple_of(ALIGNMENT));
+    let (header_place, data_place) = rest.split_at_mut(padded(header.len()));
     // Padding is zero, so that no stale bytes travel.
     if let Some(last) = header_place.last_chunk_mut() {
         *last = [0; ALIGNMENT];

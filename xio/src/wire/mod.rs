@@ -1,4 +1,4 @@
-//! The wire format, which docs/xio-protocol.md describes. Every number is big-endian.
+//! The wire format, which docs/xio.md describes. Every number is big-endian.
 //!
 //! Parsing checks each length against the bytes that arrived, so nothing here can panic on a peer's input.
 

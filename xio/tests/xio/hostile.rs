@@ -1,4 +1,4 @@
-//! A client made of bare verbs, whose bytes are written from the protocol's page.
+//! A client made of bare verbs, whose bytes are written from the manual.
 
 use bareverbs::cm::{self, Channel, CmOptions};
 use bareverbs::{CompletionQueue, QpOptions, QueuePair, RemoteBuffer, Request as Work, Status};
