@@ -190,7 +190,7 @@ impl Client {
     fn request(&mut self, limit: u64) -> Result<u64> {
         let Self { event_loop, connection, idle, checker, sent } = self;
         let count = limit.min(idle.len() as u64);
-        event_loop.context.batch(|context| {
+        let mut send_all = |context: &mut Context| {
             for _ in 0..count {
                 let mut request = idle.pop().expect("it was counted");
                 if let Some(pattern) = checker.pattern {
@@ -204,7 +204,8 @@ impl Client {
                 *sent += 1;
             }
             Ok(count)
-        })
+        };
+        if count > 1 { event_loop.context.batch(send_all) } else { send_all(&mut event_loop.context) }
     }
 
     /// Takes the responses that have come, and returns how many.

@@ -65,20 +65,25 @@ impl Calls {
         serial as usize & (self.places.len() - 1)
     }
 
-    /// Adds the call that `make` makes of the next serial number.
+    /// The serial number of the next call.
     #[inline(always)]
-    pub(super) fn insert(&mut self, make: impl FnOnce(u64) -> Call) -> u64 {
+    pub(super) fn next_serial(&mut self) -> u64 {
         if self.unfinished.messages as usize * 2 >= self.places.len() {
             self.grow();
         }
         while self.places[self.index(self.next_serial)].is_some() {
             self.next_serial += 1;
         }
-        let (serial, index) = (self.next_serial, self.index(self.next_serial));
-        self.next_serial += 1;
-        let call = self.places[index].insert(make(serial));
-        self.unfinished = self.unfinished.plus(call.bytes);
-        serial
+        self.next_serial
+    }
+
+    /// Adds the call that has the [next serial number](Self::next_serial).
+    #[inline(always)]
+    pub(super) fn insert(&mut self, call: Call) {
+        let index = self.index(call.serial);
+        (self.next_serial, self.unfinished) = (call.serial + 1, self.unfinished.plus(call.bytes));
+        // The place is empty, and this spares the code that would drop its call.
+        std::mem::forget(self.places[index].replace(call));
     }
 
     #[cold]
@@ -121,8 +126,9 @@ impl Calls {
 mod tests {
     use super::*;
 
-    fn call(serial: u64) -> Call {
-        Call {
+    fn add(calls: &mut Calls) -> u64 {
+        let serial = calls.next_serial();
+        calls.insert(Call {
             serial,
             kind: CallKind::Request,
             bytes: 1,
@@ -135,15 +141,16 @@ mod tests {
             awaits_response: true,
             wants_cancel: false,
             is_reported: false,
-        }
+        });
+        serial
     }
 
     #[test]
     fn one_slow_call_neither_blocks_nor_grows_the_table() {
         let mut calls = Calls::new(5);
-        let mut last = calls.insert(call);
+        let mut last = add(&mut calls);
         for _ in 0..1000 {
-            let serial = calls.insert(call);
+            let serial = add(&mut calls);
             assert!(serial > last && calls.remove(serial).is_some() && calls.get(serial).is_none());
             last = serial;
         }

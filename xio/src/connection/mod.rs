@@ -6,6 +6,7 @@
 mod calls;
 mod ledger;
 mod lifecycle;
+mod outbox;
 mod receive;
 mod submit;
 mod transmit;
@@ -18,8 +19,8 @@ use std::time::{Duration, Instant};
 use calls::Calls;
 pub(crate) use ledger::{Agenda, Ledger};
 pub(crate) use lifecycle::{Due, Farewell};
+use outbox::Outbox;
 use receive::Inbox;
-use transmit::Outbox;
 
 use crate::link::LinkKey;
 use crate::session::Membership;
@@ -188,8 +189,14 @@ impl Connection {
     }
 
     #[inline]
-    pub(crate) fn is_up(&self) -> bool {
+    fn is_up(&self) -> bool {
         matches!(self.state, State::Up { .. })
+    }
+
+    /// Its link, if that carries messages.
+    #[inline]
+    pub(crate) fn live_link(&self) -> Option<LinkKey> {
+        self.link.filter(|_| self.is_up())
     }
 
     pub(crate) fn info(&self) -> ConnectionInfo {

@@ -46,8 +46,13 @@ impl Inbox {
     }
 
     #[inline]
-    pub(super) fn take_acks(&mut self) -> u16 {
-        (self.delivered.messages - mem::replace(&mut self.acknowledged, self.delivered.messages)) as u16
+    pub(super) fn acks(&self) -> u16 {
+        (self.delivered.messages - self.acknowledged) as u16
+    }
+
+    #[inline]
+    pub(super) fn note_acks_sent(&mut self) {
+        self.acknowledged = self.delivered.messages;
     }
 }
 

@@ -7,7 +7,7 @@ use bareverbs::RemoteBuffer;
 
 use super::Connection;
 use super::calls::{Call, CallKind};
-use super::transmit::Outgoing;
+use super::outbox::Outgoing;
 use crate::context::Core;
 use crate::error::check_range;
 use crate::link::{Link, Loan, Task};
@@ -39,23 +39,28 @@ pub(super) fn too_large(message: &Message, max_data_bytes: usize) -> Error {
 }
 
 impl Connection {
-    /// Queues a request or a one-way message.
+    /// Queues a request or a one-way message. With a `link` it may go at once.
     #[inline(always)]
-    pub(crate) fn submit(&mut self, kind: Kind, message: Message, core: &mut Core) -> Result<u64, SendError> {
+    pub(crate) fn submit(
+        &mut self,
+        kind: Kind,
+        mut message: Message,
+        link: Option<&mut Link>,
+        core: &mut Core,
+    ) -> Result<u64, SendError> {
         let (is_request, wants_receipt) = (kind == Kind::Request, message.body().wants_receipt);
         let bytes =
             match measure(&message, self.peer_max_message_bytes).and_then(|bytes| self.admit(bytes, core)) {
                 Ok(bytes) => bytes,
                 Err(error) => return Err(SendError::new(error, message)),
             };
-        let serial = self.add_call(
-            if is_request { CallKind::Request } else { CallKind::OneWay },
-            bytes,
-            message,
-            core,
-        );
-        let replies = u8::from(is_request) + u8::from(wants_receipt);
-        self.outboxes[Lane::Calls].push(Outgoing { serial, kind, bytes, replies, message: None, loan: None });
+        let (serial, replies) = (self.calls.next_serial(), u8::from(is_request) + u8::from(wants_receipt));
+        let next = Outgoing { serial, kind, bytes, replies, message: None, loan: None };
+        message.body_mut().submitted_at = core.timestamp();
+        let is_sent = link.is_some_and(|link| self.send_ahead(Lane::Calls, &next, &message, link));
+        let kind = if is_request { CallKind::Request } else { CallKind::OneWay };
+        self.add_call(serial, kind, bytes, message, core);
+        self.queue(Lane::Calls, next, is_sent, core);
         Ok(serial)
     }
 
@@ -63,7 +68,7 @@ impl Connection {
     pub(crate) fn submit_direct(
         &mut self,
         task: fn(u64) -> Task,
-        message: Message,
+        mut message: Message,
         remotes: &[RemoteBuffer],
         link: &mut Link,
         core: &mut Core,
@@ -83,7 +88,9 @@ impl Connection {
             Ok(bytes) => bytes,
             Err(error) => return Err(SendError::new(error, message)),
         };
-        let serial = self.add_call(CallKind::Direct, bytes, message, core);
+        let serial = self.calls.next_serial();
+        message.body_mut().submitted_at = core.timestamp();
+        self.add_call(serial, CallKind::Direct, bytes, message, core);
         if let Some(message) = self.calls.get(serial).and_then(|call| call.message.take()) {
             link.mover.begin(task(serial), message, remotes.iter().copied(), len);
         }
@@ -108,9 +115,9 @@ impl Connection {
     }
 
     #[inline(always)]
-    fn add_call(&mut self, kind: CallKind, bytes: u32, mut message: Message, core: &mut Core) -> u64 {
+    fn add_call(&mut self, serial: u64, kind: CallKind, bytes: u32, mut message: Message, core: &mut Core) {
         let body = message.body_mut();
-        body.submitted_at = core.timestamp();
+        body.serial = Some(serial);
         let deadline = body.timeout.map(|timeout| after(Instant::now(), timeout));
         if let Some(deadline) = deadline {
             self.calls.next_deadline =
@@ -118,24 +125,20 @@ impl Connection {
             core.schedule(deadline);
         }
         let (is_request, is_direct) = (kind == CallKind::Request, kind == CallKind::Direct);
-        self.calls.insert(|serial| {
-            let body = message.body_mut();
-            body.serial = Some(serial);
-            Call {
-                serial,
-                kind,
-                bytes,
-                response_buffers: body.response_buffers.take_if(|_| is_request),
-                deadline,
-                is_with_link: is_direct,
-                awaits_ack: !is_direct,
-                awaits_receipt: !is_direct && body.wants_receipt,
-                awaits_response: is_request,
-                wants_cancel: false,
-                is_reported: false,
-                message: Some(message),
-            }
-        })
+        self.calls.insert(Call {
+            serial,
+            kind,
+            bytes,
+            response_buffers: body.response_buffers.take_if(|_| is_request),
+            deadline,
+            is_with_link: is_direct,
+            awaits_ack: !is_direct,
+            awaits_receipt: !is_direct && body.wants_receipt,
+            awaits_response: is_request,
+            wants_cancel: false,
+            is_reported: false,
+            message: Some(message),
+        });
     }
 
     /// Queues a response. There is always room, since the peer's window bounds its unanswered requests.
@@ -144,6 +147,7 @@ impl Connection {
         &mut self,
         serial: u64,
         mut message: Message,
+        link: Option<&mut Link>,
         core: &Core,
     ) -> Result<(), SendError> {
         let bytes = match measure(&message, self.peer_max_message_bytes) {
@@ -152,8 +156,9 @@ impl Connection {
         };
         let body = message.body_mut();
         (body.serial, body.submitted_at) = (Some(serial), core.timestamp());
-        let (kind, message) = (Kind::Response, Some(message));
-        self.outboxes[Lane::Replies].push(Outgoing { serial, kind, bytes, replies: 0, message, loan: None });
+        let next = Outgoing { serial, kind: Kind::Response, bytes, replies: 0, message: None, loan: None };
+        let is_sent = link.is_some_and(|link| self.send_ahead(Lane::Replies, &next, &message, link));
+        self.queue(Lane::Replies, Outgoing { message: Some(message), ..next }, is_sent, core);
         Ok(())
     }
 

@@ -1,97 +1,17 @@
 //! Filling frames with what is queued, as far as the peer's windows allow.
 
-use std::collections::VecDeque;
 use std::mem;
 
 use zerocopy::IntoBytes;
 
+use super::outbox::Outgoing;
 use super::submit::too_large;
-use super::{Connection, Control};
+use super::{Connection, Control, Inbox};
 use crate::context::Core;
-use crate::link::{Draft, Link, LoanKey};
+use crate::link::{Draft, INLINE_BYTES, Link, LoanKey};
 use crate::message::gather;
-use crate::wire::{Kind, Lane, Volume, WindowUpdate, flag};
-use crate::{Data, Error, Message, Result, SendError};
-
-/// A message that the peer has not acknowledged.
-pub(super) struct Outgoing {
-    pub(super) serial: u64,
-    pub(super) kind: Kind,
-    pub(super) bytes: u32,
-    /// How many replies it will bring: a receipt, a response, both or neither.
-    pub(super) replies: u8,
-    /// A response. The message of a call is in the table of calls.
-    pub(super) message: Option<Message>,
-    pub(super) loan: Option<LoanKey>,
-}
-
-impl Outgoing {
-    /// Writes the announcement of a loan, or a reply that has no message. Returns whether it could.
-    #[inline(never)]
-    fn write_without_data(&self, draft: &mut Draft, link: &mut Link, core: &Core) -> Result<bool> {
-        let Some(key) = self.loan else {
-            return Ok(draft.record((self.kind, 0, self.serial), &[], 0).is_some());
-        };
-        let loan = link.lender.open(key, &mut link.qp)?;
-        let Some(extents) = loan.extents().map(IntoBytes::as_bytes) else { return Ok(false) };
-        let label = (self.kind, self.flags(&loan.message), self.serial);
-        let place = draft.record(label, loan.message.header(), extents.len());
-        core.counters().rendezvous_sent.add(place.is_some().into());
-        Ok(place.map(|place| place.copy_from_slice(extents)).is_some())
-    }
-
-    #[inline(always)]
-    fn flags(&self, message: &Message) -> u8 {
-        let body = message.body();
-        let holds_buffers = || body.entries.iter().any(|entry| !matches!(entry.data, Data::Bytes(_)));
-        // A request's acknowledgement comes with its response, and a plain response's with the next request.
-        let is_prompt = self.loan.is_some()
-            || self.kind == Kind::OneWay
-            || self.kind == Kind::Response && (body.wants_notice || holds_buffers());
-        let set = |flag, on: bool| if on { flag } else { 0 };
-        set(flag::RECEIPT, body.wants_receipt && self.kind != Kind::Response)
-            | set(flag::RENDEZVOUS, self.loan.is_some())
-            | set(flag::PROMPT, is_prompt)
-    }
-}
-
-/// One lane's messages in order: first those in flight, and then those that wait.
-#[derive(Default)]
-pub(super) struct Outbox {
-    pub(super) queue: VecDeque<Outgoing>,
-    pub(super) in_flight: usize,
-    /// Running totals, each within the one before.
-    pub(super) sent: Volume,
-    pub(super) acknowledged: Volume,
-    pub(super) released: Volume,
-}
-
-impl Outbox {
-    #[inline(always)]
-    pub(super) fn push(&mut self, outgoing: Outgoing) {
-        self.queue.push_back(outgoing);
-    }
-
-    #[inline]
-    pub(super) fn has_waiting(&self) -> bool {
-        self.in_flight < self.queue.len()
-    }
-
-    /// Removes a call that has not begun to go out. Returns whether it has.
-    pub(super) fn withdraw(&mut self, serial: u64) -> bool {
-        let index = self.queue.binary_search_by_key(&serial, |outgoing| outgoing.serial).ok();
-        let index = index.filter(|&index| index >= self.in_flight && self.queue[index].loan.is_none());
-        index.and_then(|index| self.queue.remove(index)).is_some()
-    }
-
-    /// Ends a loan, and returns its message's place if it is still here.
-    pub(super) fn with_loan(&mut self, key: LoanKey) -> Option<&mut Outgoing> {
-        let mut begun = self.queue.iter_mut().take(self.in_flight + 1);
-        let outgoing = begun.find(|outgoing| outgoing.loan == Some(key))?;
-        outgoing.loan = None;
-        Some(outgoing)
-    }
-}
+use crate::wire::{FRAME_HEADER_BYTES, Kind, Lane, WindowUpdate, record_len, write_record};
+use crate::{Error, Message, Result, SendError};
 
 impl Connection {
     /// Whether [`transmit`](Self::transmit) may have anything to do.
@@ -126,6 +46,12 @@ impl Connection {
     /// Posts all that can be posted now. An error means that the link is lost.
     #[inline(always)]
     pub(crate) fn transmit(&mut self, link: &mut Link, core: &mut Core) -> Result<()> {
+        self.send_frames(link, core)?;
+        link.framing.repost(&mut link.qp)
+    }
+
+    #[inline(always)]
+    fn send_frames(&mut self, link: &mut Link, core: &mut Core) -> Result<()> {
         let has_chores = self.has_chores(link);
         if has_chores {
             link.lender.advance(&mut link.qp)?;
@@ -146,11 +72,76 @@ impl Connection {
                 link.framing.discard(draft);
                 return Ok(());
             }
-            self.control.ack = false;
-            let acks = Lane::BOTH.map(|lane| self.inboxes[lane].take_acks());
-            link.framing.send(&mut link.qp, draft, acks, self.closing.is_some())?;
-            core.counters().frames_sent.add(1);
+            link.framing.send(&mut link.qp, draft, self.acks(), self.closing.is_some())?;
+            self.note_frame_sent(core);
         }
+    }
+
+    /// Posts a message that fits its work request and has nothing to wait for, so that its bookkeeping can follow
+    /// while it travels. Returns whether it has; if not, nothing has changed.
+    #[inline(always)]
+    pub(super) fn send_ahead(
+        &mut self,
+        lane: Lane,
+        next: &Outgoing,
+        message: &Message,
+        link: &mut Link,
+    ) -> bool {
+        let (header, mut frame) = (message.header(), [0; INLINE_BYTES]);
+        let data_len = next.bytes as usize - header.len();
+        let len = FRAME_HEADER_BYTES + record_len(header.len(), data_len);
+        let is_inline = len <= INLINE_BYTES && data_len <= link.framing.inline_bytes;
+        if !is_inline || message.body().wants_rendezvous || self.has_waiting() || self.closing.is_some() {
+            return false;
+        }
+        if !self.has_window_for(lane, next) || !link.framing.is_open(&link.qp) {
+            return false;
+        }
+        let label = (next.kind, next.flags(message), next.serial);
+        gather(message.entries(), write_record(&mut frame[FRAME_HEADER_BYTES..len], label, header, data_len));
+        link.framing.send_inline(&mut link.qp, &mut frame[..len], self.acks(), false).is_ok()
+    }
+
+    /// Adds a message to its lane, which has been [sent ahead](Self::send_ahead) or is to wait.
+    #[inline(always)]
+    pub(super) fn queue(&mut self, lane: Lane, next: Outgoing, is_sent: bool, core: &Core) {
+        let (bytes, replies) = (next.bytes, next.replies);
+        self.outboxes[lane].push(next);
+        if is_sent {
+            self.note_message_sent(lane, bytes, replies, core);
+            self.note_frame_sent(core);
+        }
+    }
+
+    #[inline(always)]
+    fn has_window_for(&self, lane: Lane, next: &Outgoing) -> bool {
+        let outbox = &self.outboxes[lane];
+        !outbox.sent.since(outbox.released).fills(self.peer_window)
+            && (lane == Lane::Replies
+                || next.replies == 0
+                || self.replies_awaited < self.peer_window.messages)
+    }
+
+    #[inline(always)]
+    fn acks(&self) -> [u16; 2] {
+        Lane::BOTH.map(|lane| self.inboxes[lane].acks())
+    }
+
+    #[inline(always)]
+    fn note_message_sent(&mut self, lane: Lane, bytes: u32, replies: u8, core: &Core) {
+        let outbox = &mut self.outboxes[lane];
+        outbox.in_flight += 1;
+        outbox.sent = outbox.sent.plus(bytes);
+        self.replies_awaited += u64::from(replies);
+        core.counters().messages_sent.add(1);
+        core.counters().bytes_sent.add(bytes.into());
+    }
+
+    #[inline(always)]
+    fn note_frame_sent(&mut self, core: &Core) {
+        self.control.ack = false;
+        self.inboxes.iter_mut().for_each(Inbox::note_acks_sent);
+        core.counters().frames_sent.add(1);
     }
 
     #[inline(never)]
@@ -221,12 +212,9 @@ impl Connection {
         link: &mut Link,
         core: &mut Core,
     ) -> Result<bool> {
-        let outbox = &mut self.outboxes[lane];
+        let outbox = &self.outboxes[lane];
         let next = &outbox.queue[outbox.in_flight];
-        if !draft.takes_messages()
-            || outbox.sent.since(outbox.released).fills(self.peer_window)
-            || next.replies > 0 && self.replies_awaited >= self.peer_window.messages
-        {
+        if !draft.takes_messages() || !self.has_window_for(lane, next) {
             return Ok(false);
         }
         let message = match lane {
@@ -245,12 +233,8 @@ impl Connection {
         } else if !next.write_without_data(draft, link, core)? {
             return Ok(false);
         }
-        outbox.in_flight += 1;
-        outbox.sent = outbox.sent.plus(next.bytes);
-        self.replies_awaited += u64::from(next.replies);
-        core.counters().messages_sent.add(1);
-        core.counters().bytes_sent.add(next.bytes.into());
-        Ok(outbox.has_waiting())
+        self.note_message_sent(lane, next.bytes, next.replies, core);
+        Ok(self.outboxes[lane].has_waiting())
     }
 
     /// Hands a lane's next message to the lender, or fails it. Returns false if it has to wait.

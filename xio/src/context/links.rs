@@ -46,10 +46,8 @@ impl Context {
     }
 
     fn serve(&mut self, id: ConnectionId) {
-        let Some(connection) = self.connections.get_mut(id.0).filter(|connection| connection.is_up()) else {
-            return;
-        };
-        let Some(key) = connection.link else { return };
+        let Some(connection) = self.connections.get_mut(id.0) else { return };
+        let Some(key) = connection.live_link() else { return };
         let link = &mut self.links[key];
         match connection.transmit(link, &mut self.core) {
             Err(cause) => self.lose_link(key, cause),

@@ -35,7 +35,8 @@ impl Context {
         let Some(connection) = self.connections.get_mut(id.0) else {
             return Err(SendError::new(ErrorKind::Closed, message));
         };
-        let serial = connection.submit(kind, message, &mut self.core)?;
+        let link = connection.live_link().filter(|_| !self.is_corked).map(|key| &mut self.links[key]);
+        let serial = connection.submit(kind, message, link, &mut self.core)?;
         self.serve_unless_corked(id);
         Ok(serial)
     }
@@ -92,7 +93,10 @@ impl Context {
             return Err(SendError::new(Error::invalid("the request came to another context"), message));
         }
         match self.connections.get_mut(id.0) {
-            Some(connection) => connection.submit_response(to.serial, message, &self.core)?,
+            Some(connection) => {
+                let link = connection.live_link().filter(|_| !self.is_corked).map(|key| &mut self.links[key]);
+                connection.submit_response(to.serial, message, link, &self.core)?;
+            }
             None => self.core.fail(id, to.serial, true, SendError::new(ErrorKind::Closed, message)),
         }
         to.answered = true;
@@ -195,7 +199,7 @@ impl Context {
 
     fn link_of(&self, id: ConnectionId) -> Result<crate::link::LinkKey> {
         let connection = self.connections.get(id.0).ok_or(ErrorKind::Closed)?;
-        let link = connection.link.filter(|_| connection.is_up());
+        let link = connection.live_link();
         link.ok_or_else(|| Error::new(ErrorKind::Disconnected, "the connection has no link at the moment"))
     }
 }

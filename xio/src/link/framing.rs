@@ -8,7 +8,7 @@ use std::ops::Deref;
 use std::rc::Rc;
 use std::time::Instant;
 
-use bareverbs::{Buffer, Completion, QueuePair, Request};
+use bareverbs::{Buffer, Completion, QueuePair, Refusal, Request};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{INLINE_BYTES, has_room};
@@ -157,10 +157,16 @@ impl Framing {
         self.confirmed == self.posted
     }
 
+    /// Whether a frame of messages may be sent now.
+    #[inline(always)]
+    pub(crate) fn is_open(&self, qp: &QueuePair) -> bool {
+        self.credits > 1 && has_room(qp)
+    }
+
     /// Begins a frame, unless none may be sent now. Only an urgent one may use the reserves.
     #[inline(always)]
     pub(crate) fn draft(&mut self, qp: &QueuePair, is_urgent: bool) -> Option<Draft> {
-        let is_ordinary = self.credits > 1 && self.send_buffers.len() > 1 && has_room(qp);
+        let is_ordinary = self.is_open(qp) && self.send_buffers.len() > 1;
         // The last credit buys only a frame that refills the peer's, so the two sides cannot both run dry.
         let has_credit = || self.credits > u16::from(!self.owes_credits());
         if !(is_ordinary || is_urgent && has_credit() && qp.send_room() > 0) {
@@ -190,32 +196,52 @@ impl Framing {
         confirm: bool,
     ) -> Result<()> {
         let Draft { mut buffer, len, .. } = draft;
-        let header = FrameHeader {
-            sequence: (self.posted as u16).into(),
-            credits: mem::take(&mut self.owed).into(),
-            acks: acks.map(Into::into),
-        };
-        buffer[..FRAME_HEADER_BYTES].copy_from_slice(header.as_bytes());
-        self.credits -= 1;
-        self.posted += 1;
-        let signal = confirm || len > INLINE_BYTES || self.posted - self.signalled >= SIGNAL_INTERVAL;
-        if signal {
+        if len <= INLINE_BYTES {
+            let posted = self.send_inline(qp, &mut buffer[..len], acks, confirm);
+            self.send_buffers.push(buffer);
+            return posted.map_err(Error::unposted);
+        }
+        self.write_header(&mut buffer, acks);
+        buffer.select(..len)?;
+        qp.post(Request::send(buffer).id(self.posted + 1))?;
+        self.count_frame(true);
+        Ok(())
+    }
+
+    /// Sends a frame of up to [`INLINE_BYTES`], which is filled but for its header. A refusal changes nothing.
+    #[inline(always)]
+    pub(crate) fn send_inline(
+        &mut self,
+        qp: &mut QueuePair,
+        frame: &mut [u8],
+        acks: [u16; 2],
+        confirm: bool,
+    ) -> Result<(), Refusal> {
+        self.write_header(frame, acks);
+        let signal = confirm || self.posted + 1 - self.signalled >= SIGNAL_INTERVAL;
+        qp.post(Request::send(&*frame).id(self.posted + 1).signalled(signal))
+            .map_err(|error| error.refusal())?;
+        self.count_frame(signal);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn write_header(&self, frame: &mut [u8], acks: [u16; 2]) {
+        let (sequence, credits) = ((self.posted as u16).into(), self.owed.into());
+        let header = FrameHeader { sequence, credits, acks: acks.map(Into::into) };
+        frame[..FRAME_HEADER_BYTES].copy_from_slice(header.as_bytes());
+    }
+
+    #[inline(always)]
+    fn count_frame(&mut self, is_signalled: bool) {
+        (self.owed, self.credits, self.posted) = (0, self.credits - 1, self.posted + 1);
+        if is_signalled {
             self.signalled = self.posted;
         }
-        if len <= INLINE_BYTES {
-            let posted = qp.post(Request::send(&buffer[..len]).id(self.posted).signalled(signal));
-            let posted = posted.map_err(Error::from);
-            self.send_buffers.push(buffer);
-            posted?;
-        } else {
-            buffer.select(..len)?;
-            qp.post(Request::send(buffer).id(self.posted))?;
-        }
-        self.repost(qp)
     }
 
     #[inline(never)]
-    fn repost(&mut self, qp: &mut QueuePair) -> Result<()> {
+    pub(crate) fn repost(&mut self, qp: &mut QueuePair) -> Result<()> {
         while let Some(buffer) = self.unposted.pop() {
             qp.post_receive(0, buffer)?;
             // Only a peer that sends without credit could make it wrap.

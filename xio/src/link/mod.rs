@@ -27,7 +27,7 @@ pub(crate) const SEND_DEPTH: u32 = 96;
 /// Places in the send queue that only credits and other control records may take.
 const RESERVED_SENDS: u32 = 8;
 /// The largest frame that is copied into its work request.
-const INLINE_BYTES: usize = 104;
+pub(crate) const INLINE_BYTES: usize = 104;
 
 /// The ids of work requests. A frame's id is its ordinal, which never gets this high.
 mod work {
