@@ -49,8 +49,8 @@ struct Stage {
 impl Stage {
     fn new(device: &Device, options: ContextOptions) -> Result<Self> {
         require_paths(device)?;
-        let options = options.max_connections(4).receive_depth(8).busy_poll(Duration::ZERO);
-        Ok(Self { context: Context::with_options(device, options)?, backlog: VecDeque::new() })
+        let options = options.max_connections(4).receive_depth(8).spin_before_sleep(Duration::ZERO);
+        Ok(Self { context: Context::with_options(device, &options)?, backlog: VecDeque::new() })
     }
 
     /// One that is connected to itself, with the client's name for the connection.
@@ -60,8 +60,8 @@ impl Stage {
     }
 
     fn connect(&mut self, options: SessionOptions) -> Result<ConnectionId> {
-        let listener = self.context.bind_with(ANY_PORT, &Server::new(options.clone()))?;
-        let client = self.context.connect_with(&listener.uri(), options)?;
+        let listener = self.context.bind_with(ANY_PORT, &Server::new(&options.clone()))?;
+        let client = self.context.connect_with(&listener.uri(), &options)?;
         wait!(self, Event::Connected(id) if *id == client);
         Ok(client)
     }
@@ -222,18 +222,18 @@ fn cancel_and_deadline(device: &Device) -> Outcome {
 }
 
 fn reject_redirect_and_portal(device: &Device) -> Outcome {
-    let (mut stage, server) = (Stage::new(device, ContextOptions::new())?, Server::screening(patient()));
+    let (mut stage, server) = (Stage::new(device, ContextOptions::new())?, Server::screening(&patient()));
     let [front, back, portal] = [(); 3].map(|()| stage.context.bind_with(ANY_PORT, &server));
     let (front, back, portal) = (front?.uri() + "/store", back?, portal?);
 
-    stage.context.connect_with(&front, patient().private_data(b"who".to_vec()))?;
+    stage.context.connect_with(&front, &patient().private_data(b"who".to_vec()))?;
     let request = wait!(stage, Event::SessionRequest(request) => request);
     equal("the request", (request.resource(), request.private_data()), ("/store", b"who"))?;
     stage.context.reject(&request, b"no")?;
     let error = wait!(stage, Event::Closed { error: Some(error), .. } => error);
     equal("the rejection", error.rejection(), Some(b"no"))?;
 
-    let client = stage.context.connect_with(&front, patient())?;
+    let client = stage.context.connect_with(&front, &patient())?;
     let request = wait!(stage, Event::SessionRequest(request) => request);
     stage.context.redirect(&request, &back.uri())?;
     let request = wait!(stage, Event::SessionRequest(request) => request);
@@ -241,7 +241,7 @@ fn reject_redirect_and_portal(device: &Device) -> Outcome {
     stage.echo(client, "through the portal")?;
     let info = stage.context.info(client).context("the connection has ended")?;
     equal("the peer's port", info.peer_addr.port(), portal.local_addr().port())?;
-    same_bytes("the server's private data", &info.session.peer_private_data(), b"yes")
+    same_bytes("the server's private data", &info.session.private_data(), b"yes")
 }
 
 /// A read that the peer's device refuses breaks the link, with messages in every state.

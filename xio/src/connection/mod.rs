@@ -116,8 +116,8 @@ pub(crate) struct Connection {
     pub(crate) link: Option<LinkKey>,
     pub(crate) local_addr: Option<SocketAddr>,
     pub(crate) peer_addr: SocketAddr,
-    pub(crate) tag: u64,
     traffic_class: Option<u8>,
+    pub(crate) tag: u64,
     /// Set once it has been up.
     pub(crate) token: Option<Token>,
     /// Counts a client's attempts, so that a late hello cannot displace a newer link.
@@ -158,8 +158,8 @@ impl Connection {
             link: None,
             local_addr: None,
             peer_addr,
-            tag: 0,
             traffic_class: None,
+            tag: 0,
             token: None,
             epoch: 0,
             state: State::Opening { redirects: 0 },

@@ -46,6 +46,16 @@ fn accepting_carries_the_resource_and_private_data_and_early_sends_wait() {
 }
 
 #[test]
+fn the_path_has_the_sessions_traffic_class_or_else_the_contexts_and_its_source() {
+    let source = std::net::IpAddr::from([127, 0, 0, 1]);
+    for (options, class) in [(patient(), 0x20), (patient().traffic_class(0x68).source(source), 0x68)] {
+        let pair = Pair::with(few().traffic_class(0x20), options, patient());
+        assert_eq!([pair.client_info(), pair.server_info()].map(|info| info.traffic_class), [Some(class); 2]);
+        assert_eq!(pair.server_info().peer_addr.ip(), source);
+    }
+}
+
+#[test]
 fn a_rejection_carries_private_data_and_returns_what_was_queued() {
     let (mut client, mut server, listener) = screening();
     let id = client.context.connect_with(&listener.uri(), &patient()).unwrap();
