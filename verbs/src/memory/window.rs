@@ -9,6 +9,7 @@ use bareverbs_uverbs::abi::verbs::access;
 use bareverbs_uverbs::{Object, Region};
 
 use super::WindowKeys;
+use crate::provider::QpObject;
 use crate::{AnyBuffer, Device, Error, Held, Refusal, Result, lock};
 
 /// A key that opens one buffer to the peer of one queue pair, from its [bind](crate::QueuePair::post_bind) until
@@ -56,6 +57,8 @@ struct Core {
     /// The buffer of a window that has been dropped.
     orphan: Mutex<Option<Bound>>,
     device: Device,
+    /// See [`WindowHold::keep_alive`].
+    queue_pair: Mutex<Option<Arc<QpObject>>>,
 }
 
 /// How far a local invalidation has come.
@@ -72,7 +75,13 @@ impl Device {
         let (object, key) = self.uverbs().alloc_window(&self.domain).map_err(|cause| named(cause.into()))?;
         self.window_keys().map_err(named)?;
         let invalidation = AtomicU8::new(invalidation::NONE);
-        let core = Core { object, invalidation, orphan: Mutex::default(), device: self.clone() };
+        let core = Core {
+            object,
+            invalidation,
+            orphan: Mutex::default(),
+            device: self.clone(),
+            queue_pair: Mutex::default(),
+        };
         Ok(Window { core: Arc::new(core), key, bound: None })
     }
 }
@@ -228,6 +237,13 @@ impl fmt::Debug for Window {
 pub(crate) struct WindowHold(Arc<Core>);
 
 impl WindowHold {
+    /// Soft-RoCE cannot destroy a queue pair to which a window is bound: it waits for 50 s, and then warns and
+    /// frees it under the window. So a queue pair that is dropped stays, reset, until the window has gone or is
+    /// bound elsewhere.
+    pub(crate) fn keep_alive(&self, queue_pair: &Arc<QpObject>) {
+        *lock(&self.0.queue_pair) = Some(Arc::clone(queue_pair));
+    }
+
     /// Records how the invalidation ended. After a failure nothing is known, so the window counts as open.
     pub(crate) fn end_invalidation(self, succeeded: bool) {
         self.0

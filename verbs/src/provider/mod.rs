@@ -15,6 +15,7 @@ use bareverbs_uverbs::abi::verbs::QpCapacities;
 use bareverbs_uverbs::discovery::Driver;
 use bareverbs_uverbs::{Context, DeviceFile, DriverData, Object};
 
+pub(crate) use rxe::QpObject;
 pub(crate) use sharing::{Address, SrqObject, SrqRing};
 
 use crate::{Error, ErrorKind, Result};

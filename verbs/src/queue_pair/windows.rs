@@ -3,6 +3,7 @@
 use bareverbs_mlx5::wqe::{KeyChange, flag};
 
 use crate::memory::{Spanned, WindowHold};
+use crate::provider::QpRings;
 use crate::work::Record;
 use crate::{
     Access, AnyBuffer, Held, Operation, PostError, QpState, QueuePair, Refusal, RemoteBuffer, Window,
@@ -85,6 +86,9 @@ impl QueuePair {
             KeyChange::Bind { .. } => Operation::Bind,
             _ => Operation::Invalidate,
         };
+        if let QpRings::Rxe(qp) = &self.rings {
+            hold.keep_alive(&qp.object);
+        }
         // SAFETY: there is room.
         let record = |counter| unsafe { self.sends.push(counter, Record::for_window(id, hold, operation)) };
         // SAFETY: passed on to the caller.

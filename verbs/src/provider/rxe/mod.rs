@@ -8,7 +8,7 @@ mod shared_receive_queue;
 
 pub(crate) use abi::{CreateAhResponse, ModifySrq};
 pub(crate) use completion_queue::{CompletionQueue, CqRing};
-pub(crate) use queue_pair::QueuePair;
+pub(crate) use queue_pair::{QpObject, QueuePair};
 pub(crate) use shared_receive_queue::{SharedReceiveQueue, SrqObject};
 
 use bareverbs_mlx5::WqeCounter;

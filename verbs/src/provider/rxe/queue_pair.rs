@@ -28,8 +28,21 @@ pub(crate) struct QueuePair {
     pub(crate) next_receive: WqeCounter,
     pub(crate) number: u32,
     pub(crate) granted: QpCapacities,
-    pub(crate) object: Object,
+    pub(crate) object: Arc<QpObject>,
+}
+
+/// The kernel's queue pair, with what has to outlive it.
+pub(crate) struct QpObject {
+    object: Object,
     _parents: (Arc<Object>, [Arc<CqRing>; 2], Option<Arc<SrqObject>>),
+}
+
+impl std::ops::Deref for QpObject {
+    type Target = Object;
+
+    fn deref(&self) -> &Object {
+        &self.object
+    }
 }
 
 impl QueuePair {
@@ -68,8 +81,10 @@ impl QueuePair {
             next_receive: WqeCounter::default(),
             number,
             granted,
-            object,
-            _parents: (Arc::clone(domain), cqs.map(Arc::clone), srq.cloned()),
+            object: Arc::new(QpObject {
+                object,
+                _parents: (Arc::clone(domain), cqs.map(Arc::clone), srq.cloned()),
+            }),
         })
     }
 
