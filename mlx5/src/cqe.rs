@@ -199,11 +199,30 @@ impl Cqe {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Entry {
     cqe: Cqe,
-    pub(crate) first_half: [u8; 64],
+    /// The 64 bytes before the CQE, or an atomic's result.
+    first_half: [u8; 64],
 }
 
 impl Entry {
-    /// The bytes that arrived here in place of the WQE's buffer, into which the poller must copy them.
+    #[inline]
+    pub(crate) fn new(cqe: Cqe, mut first_half: [u8; 64]) -> Self {
+        if Self::is_atomic(&cqe) {
+            // The device puts a result into the host's byte order only on its way to a buffer. In a CQE it is
+            // big-endian, as UCX's `rc_mlx5_common.c` shows.
+            let room = if cqe.op_own & op_own::DATA_IN_64_BYTES != 0 { &first_half } else { cqe.as_bytes() };
+            let result = u64::from_be_bytes(std::array::from_fn(|index| room[index]));
+            first_half[..size_of::<u64>()].copy_from_slice(&result.to_ne_bytes());
+        }
+        Self { cqe, first_half }
+    }
+
+    fn is_atomic(cqe: &Cqe) -> bool {
+        let request = wqe::Opcode::from_code((cqe.opcode_and_qp.get() >> 24) as u8);
+        cqe.is_for_send_queue() && request.is_some_and(wqe::Opcode::is_atomic)
+    }
+
+    /// The bytes that arrived here in place of the WQE's buffer, into which the poller must copy them if they
+    /// fit. An atomic's result is in the host's byte order, as it would be there.
     #[inline]
     pub fn data(&self) -> Option<&[u8]> {
         let room = match self.op_own & (op_own::DATA_IN_32_BYTES | op_own::DATA_IN_64_BYTES) {
@@ -211,18 +230,18 @@ impl Entry {
             op_own::DATA_IN_64_BYTES if self.is_success() => &self.first_half,
             _ => return None,
         };
-        let request = wqe::Opcode::from_code((self.opcode_and_qp.get() >> 24) as u8);
         // An atomic's completion states no length.
-        let is_atomic = self.is_for_send_queue() && request.is_some_and(wqe::Opcode::is_atomic);
-        let len = if is_atomic { size_of::<u64>() } else { self.len.get() as usize };
-        Some(&room[..len.min(room.len())])
+        if Self::is_atomic(self) {
+            return Some(&self.first_half[..size_of::<u64>()]);
+        }
+        Some(&room[..room.len().min(self.len.get() as usize)])
     }
 }
 
 impl From<Cqe> for Entry {
     #[inline]
     fn from(cqe: Cqe) -> Self {
-        Self { cqe, first_half: [0; 64] }
+        Self::new(cqe, [0; 64])
     }
 }
 

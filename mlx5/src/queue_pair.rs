@@ -85,7 +85,7 @@ pub struct QpOptions {
     pub windows: bool,
     /// Whether small receives arrive [in their CQE](crate::cqe::Entry::data), and not in their buffer.
     pub scatter_receives: bool,
-    /// Whether small responses to reads and atomics do so too.
+    /// Whether small responses to reads and atomics do so too. Those requests must then be signalled.
     pub scatter_responses: bool,
     /// The cross-channel and managed bits of [`qp_create_flag`](uverbs::abi::verbs::qp_create_flag).
     pub create_flags: u32,

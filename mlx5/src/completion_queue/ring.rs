@@ -39,12 +39,12 @@ impl Ring {
     #[inline]
     pub(super) unsafe fn entry(&self, index: CqIndex) -> Entry {
         // SAFETY: passed on to the caller.
-        let mut entry = Entry::from(unsafe { self.cqe(index).read() });
-        if entry.op_own & op_own::DATA_IN_64_BYTES != 0 && self.stride > size_of::<Cqe>() {
+        let cqe = unsafe { self.cqe(index).read() };
+        if cqe.op_own & op_own::DATA_IN_64_BYTES != 0 && self.stride > size_of::<Cqe>() {
             // SAFETY: in such a ring, the 64 bytes before a CQE belong to its entry.
-            entry.first_half = unsafe { self.cqe(index).sub(1).cast().read() };
+            return Entry::new(cqe, unsafe { self.cqe(index).sub(1).cast().read() });
         }
-        entry
+        Entry::from(cqe)
     }
 
     /// The entry at `index`, if the device has written it on that lap.

@@ -144,7 +144,7 @@ impl Qp {
         position: usize,
         payload: Payload<'_>,
     ) -> Result<(), Syndrome> {
-        let &Sent { counter, signalled, len, awaits, .. } = &self.requester.in_flight[position];
+        let &Sent { counter, opcode, len, awaits, .. } = &self.requester.in_flight[position];
         let (len, Awaits::Response { received }) = (len as usize, awaits) else {
             return Err(Syndrome::BadResponse);
         };
@@ -152,9 +152,13 @@ impl Qp {
             return Err(Syndrome::BadResponse);
         }
         let fits_cqe = || core.cqs.get(self.config.send_cq).is_some_and(|cq| len <= cq.data_room());
-        if self.config.scatter_responses && signalled && fits_cqe() {
+        if self.config.scatter_responses && fits_cqe() {
             let data = self.requester.in_flight[position].data.get_or_insert_with(|| Box::new([0; _]));
             data[received..][..payload.len()].copy_from_slice(payload.bytes().ok_or(Syndrome::BadResponse)?);
+            if let Some(result) = data.first_chunk_mut().filter(|_| opcode.is_atomic()) {
+                // A card leaves it as it came off the wire.
+                *result = u64::from_ne_bytes(*result).to_be_bytes();
+            }
         } else {
             let mut room = core.scratch.take().unwrap_or_else(|| Box::new([0; WQE_ROOM]));
             let wqe = self

@@ -260,6 +260,16 @@ impl Qp {
         if len > MAX_MESSAGE_BYTES as usize || opcode.is_atomic() && len != size_of::<u64>() {
             return Err(Syndrome::LocalLength.into());
         }
+        if opcode.is_atomic() && wqe.pieces().count() > 1 {
+            return unsupported("takes one data segment");
+        }
+        if has_response(opcode)
+            && self.config.scatter_responses
+            && wqe.control().flags & wqe::flag::COMPLETION == 0
+            && core.cqs.get(self.config.send_cq).is_some_and(|cq| (1..=cq.data_room()).contains(&len))
+        {
+            return unsupported("must be signalled, since its response arrives in its CQE");
+        }
         // A message of several packets must not begin if it cannot end.
         if len > MAX_PAYLOAD / 2 && self.requester.progress.is_none() && !has_response(opcode) {
             for piece in wqe.pieces() {

@@ -137,6 +137,7 @@ impl Bench {
                     rings: Area::Contiguous(SEND_RING),
                     record: ALICE_RECORD,
                     send_blocks: 8,
+                    scatter_responses: true,
                     ..both.clone()
                 },
             )

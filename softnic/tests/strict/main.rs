@@ -112,6 +112,27 @@ fn opcodes_that_the_engine_lacks_are_refused_by_name() {
 }
 
 #[test]
+fn a_response_for_a_cqe_must_be_signalled() {
+    // In the place of the first segment, the engine finds the remote address.
+    let (mut bench, mut read) = (Bench::connected(|_| {}), wqe(0, Opcode::Read, &[SEGMENT; 2]));
+    read[11] = 0;
+    bench.stage(0, &read, 1);
+    bench.engine.doorbell(UAR, &read);
+    assert!(bench.violations()[0].to_string().contains("must be signalled"));
+}
+
+#[test]
+fn an_atomic_has_one_data_segment() {
+    let half = DataSegment::new(DATA, 4, KEY);
+    let (mut bench, mut atomic) = (Bench::connected(|_| {}), wqe(0, Opcode::FetchAdd, &[half; 3]));
+    atomic[7] = 5;
+    bench.stage(0, &atomic, 2);
+    bench.stage(1, &atomic[16..].repeat(2)[..64].try_into().unwrap(), 2);
+    bench.engine.doorbell(UAR, &atomic[..8]);
+    assert!(bench.violations()[0].to_string().contains("takes one data segment"));
+}
+
+#[test]
 fn a_transition_must_be_legal_and_complete() {
     let mut bench = Bench::new();
     let mut enter = |state, change: QpAttributes| bench.engine.modify_qp(ALICE, state, &change);

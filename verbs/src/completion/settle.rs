@@ -29,7 +29,8 @@ pub(super) unsafe fn advance(tracker: &Tracker, entry: &Entry) -> Step {
     }
     // SAFETY: passed on to the caller.
     while let Some(oldest) = unsafe { tracker.oldest() } {
-        if oldest.position() == entry.counter() {
+        // Receives fail in order. libmlx5 trusts only the low bits of their counter, and Linux none.
+        if oldest.position() == entry.counter() || entry.is_failure() && !entry.is_for_send_queue() {
             let shows_wqe =
                 entry.is_failure() && entry.is_for_send_queue() && status(entry) != Status::Flushed;
             let reader = tracker.owner.wqes.as_ref().filter(|_| shows_wqe);
@@ -53,10 +54,13 @@ fn finish(record: Record, tracker: &Tracker, entry: &Entry) -> Completion {
     if !entry.is_success() {
         return Completion::failed(record, tracker, status(entry), entry.vendor_syndrome());
     }
-    if let (Some(data), Some(buffer)) = (entry.data(), &record.buffer) {
-        // The device has checked that the data fits, and a queue that scatters takes only what can be filled.
+    if let Some(data) = entry.data() {
         // SAFETY: the request has completed, and its buffer is still in the record.
-        unsafe { buffer.fill(data) };
+        let rest = record.buffer.as_ref().map_or(data, |buffer| unsafe { buffer.fill(data) });
+        // A device that scatters need not have looked at the WQE, so libmlx5 checks the length too.
+        if !rest.is_empty() {
+            return Completion::failed(record, tracker, Status::LocalLength, 0);
+        }
     }
     Completion::succeeded(record.settled(true), tracker, entry)
 }

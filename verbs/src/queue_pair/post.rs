@@ -82,6 +82,7 @@ impl QueuePair {
             && let QpRings::Mlx5(qp) = &mut self.rings
             && let Some(wqe) = qp.send.encode(&request.wqe, request.payload.data())
             && request.check(&self.send_limits).is_ok()
+            && !request.lacks_signal(&self.send_limits)
         {
             let Request { id, operation, payload, .. } = request;
             // SAFETY: as in `enqueue_to`.
@@ -117,6 +118,9 @@ impl QueuePair {
     ) -> Result<(), PostError<P>> {
         if let Err(refusal) = request.check(&self.send_limits) {
             return Err(PostError::new(refusal, request.payload));
+        }
+        if request.lacks_signal(&self.send_limits) {
+            request.wqe.flags |= flag::COMPLETION;
         }
         if self.sends.is_at_limit() {
             match self.renew_sends(request.wqe.flags) {

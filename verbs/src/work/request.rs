@@ -145,6 +145,16 @@ impl<P: Source> Request<P> {
             _ => Ok(()),
         }
     }
+
+    /// Whether its response may arrive in a CQE that it has not asked for. It has a buffer to give back, so
+    /// signalling it adds no completion.
+    #[inline(always)]
+    pub(crate) fn lacks_signal(&self, limits: &SendLimits) -> bool {
+        (self.wqe.opcode == Opcode::Read || self.wqe.opcode.is_atomic())
+            && self.wqe.flags & flag::COMPLETION == 0
+            && limits.scatters
+            && self.payload.byte_len() != 0
+    }
 }
 
 /// A request but for its payload, in another layout. Handing this to an out-of-line function, and not the request

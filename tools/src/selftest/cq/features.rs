@@ -117,15 +117,16 @@ fn scatter_to_every_kind_of_buffer(device: &Device) -> Outcome {
         &[&data[..], &[0; 2]].concat(),
     )?;
 
-    // An unsignalled read has no entry to arrive in.
+    // An unsignalled read gets an entry to arrive in.
     a.qp.post(Request::read(device.alloc(8)?, exposed.remote()).id(2).unsignalled())?;
     a.qp.post(Request::read(device.alloc(9)?, exposed.remote()).id(3))?;
     same_bytes("an unsignalled read", &returned(a.cq.success(2, Operation::Read)?)?, &data[7..15])?;
     same_bytes("the read behind it", &returned(a.cq.success(3, Operation::Read)?)?, &data[7..16])?;
     if device.limits().atomics {
-        exposed.write(0, &[6; 8])?;
+        let word = 0x0102_0304_0506_0708_u64.to_ne_bytes();
+        exposed.write(0, &word)?;
         a.qp.post(Request::fetch_add(device.alloc(8)?, exposed.remote(), 0).id(4))?;
-        same_bytes("an atomic's result", &returned(a.cq.success(4, Operation::FetchAdd)?)?, &[6; 8])?;
+        same_bytes("an atomic's result", &returned(a.cq.success(4, Operation::FetchAdd)?)?, &word)?;
     }
     Ok(())
 }

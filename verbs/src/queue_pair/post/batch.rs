@@ -89,6 +89,7 @@ impl Batch<'_> {
         if !slots.is_used_up()
             && let Some(wqe) = blocks.encode(&request.wqe, request.payload.data())
             && request.check(&self.qp.send_limits).is_ok()
+            && !request.lacks_signal(&self.qp.send_limits)
         {
             let Request { id, operation, payload, .. } = request;
             // SAFETY: as in `enqueue_to`. There are no more slots than blocks, and the batch has had the queue
