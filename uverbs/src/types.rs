@@ -82,7 +82,8 @@ pub struct GidEntry {
 
 impl GidEntry {
     /// Returns `None` for a slot that a queue pair cannot name, since its path holds the index in one byte.
-    pub(crate) fn from_abi(entry: &abi::GidEntry) -> Option<Self> {
+    #[doc(hidden)]
+    pub fn from_abi(entry: &abi::GidEntry) -> Option<Self> {
         Some(Self {
             port: entry.port_num.try_into().ok()?,
             index: entry.gid_index.try_into().ok()?,

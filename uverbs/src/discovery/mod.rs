@@ -73,6 +73,8 @@ pub struct KernelDevice {
     pub name: String,
     /// Its driver.
     pub driver: Driver,
+    /// The kernel's number for it, which only netlink tells.
+    pub index: Option<u32>,
     /// The device node to open.
     pub node: PathBuf,
     /// Its PCI address, such as `0000:03:00.0`.
@@ -88,6 +90,7 @@ pub struct KernelDevice {
 struct Listed {
     name: String,
     driver: Driver,
+    index: Option<u32>,
     node_name: String,
 }
 
@@ -108,11 +111,12 @@ pub fn devices_in_sysfs(root: &Path) -> Result<Vec<KernelDevice>> {
 }
 
 fn describe(listed: Vec<Listed>, root: &Path) -> Vec<KernelDevice> {
-    let describe_one = |Listed { name, driver, node_name }| {
+    let describe_one = |Listed { name, driver, index, node_name }| {
         let folder = sysfs::DeviceFolder::new(root, &name);
         KernelDevice {
             name,
             driver,
+            index,
             node: Path::new("/dev/infiniband").join(node_name),
             pci_address: folder.pci_address(),
             numa_node: folder.numa_node(),

@@ -52,6 +52,7 @@ pub(super) fn list() -> io::Result<Vec<Listed>> {
             Some(Listed {
                 name,
                 driver: id.map_or(Driver::UNKNOWN, Driver),
+                index: u32::read_from_bytes(index).ok(),
                 node_name: text(node, CHARDEV_NAME)?,
             })
         }));

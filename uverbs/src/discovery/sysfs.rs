@@ -17,7 +17,7 @@ pub(super) fn list(root: &Path) -> io::Result<Vec<Listed>> {
         if let Some(name) = read_line(&node.path().join("ibdev")) {
             let driver = DeviceFolder::new(root, &name).driver().or_else(|| Driver::by_prefix(&name));
             let node_name = node.file_name().to_string_lossy().into_owned();
-            listed.push(Listed { name, driver: driver.unwrap_or(Driver::UNKNOWN), node_name });
+            listed.push(Listed { name, driver: driver.unwrap_or(Driver::UNKNOWN), index: None, node_name });
         }
     }
     Ok(listed)

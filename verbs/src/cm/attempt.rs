@@ -5,12 +5,9 @@ use std::net::SocketAddr;
 
 use bareverbs_uverbs::cm::{self, Address, Id, abi};
 
+use super::ip_header::IpHeader;
 use super::{CmOptions, address, failure};
 use crate::{Device, Error, ErrorKind, Port, Result};
-
-/// The header that the kernel puts before a request's private data, except between GIDs. There it is sent as
-/// zeros, which tell the server's kernel that no IP address is meant.
-pub(super) const IP_HEADER_BYTES: usize = 36;
 
 /// The addresses that a client has yet to try, the current one first.
 pub(super) struct Attempt {
@@ -44,7 +41,13 @@ impl Attempt {
             let problem = format!("only one of it and the source address, {source}, is IPv4");
             return Err(Error::new(ErrorKind::Unreachable, problem));
         }
-        let source = source.map(|ip| address::qualify((ip, 0).into(), &self.ports));
+        let source = match (source, peer) {
+            // Left to itself the kernel takes the first adapter in the subnet, and most hosts' are all in one.
+            (None, Address::Gid(gid, _)) => {
+                address::own_gid_beside(&self.ports, gid).map(|own| Address::Gid(own, 0))
+            }
+            _ => source.map(|ip| address::qualify((ip, 0).into(), &self.ports)),
+        };
         id.resolve_address(source, peer, options.timeout).map_err(failure::of_resolving)?;
         Ok(id)
     }
@@ -65,11 +68,10 @@ impl Attempt {
         goes_on
     }
 
-    pub(super) fn send_request(&self, id: &Id, offer: &abi::ConnParam) -> Result<()> {
+    pub(super) fn send_request(&self, id: &Id, offer: &abi::ConnParam, own_port: u16) -> Result<()> {
         let mut offer = *offer;
         if let Address::Gid(..) = address::destination(self.peer(), &self.ports) {
-            offer.private_data.0.rotate_right(IP_HEADER_BYTES);
-            offer.private_data_len += IP_HEADER_BYTES as u8;
+            IpHeader::without_addresses(own_port).put_before(&mut offer);
         }
         Ok(id.connect(&offer)?)
     }

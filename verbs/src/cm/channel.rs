@@ -83,21 +83,24 @@ impl Channel {
         let (addresses, ports) = (address::look_up(address)?, self.device().ports()?);
         self.change(|table| {
             let uid = table.new_uid();
-            let bind = |address| {
+            let bind = |address: SocketAddr| {
                 let id = self.0.manager.create_id(uid)?;
-                id.bind(address::qualify(address, &ports)).map_err(|cause| {
+                id.bind(address::listening(address, &ports)).map_err(|cause| {
                     // A port that a wildcard or loopback address holds is reported like an address that is not ours.
-                    let other_port = address::qualify(with_any_port(address), &ports);
+                    let other_port = address::listening(with_any_port(address), &ports);
                     let is_taken =
                         self.0.manager.create_id(uid).is_ok_and(|probe| probe.bind(other_port).is_ok());
                     failure::of_binding(cause, is_taken)
                 })?;
                 id.listen(options.backlog).map_err(|cause| failure::of_binding(cause, false))?;
                 let found = id.addresses()?;
-                match u64::from_be(found.node_guid) {
-                    guid if guid != 0 && guid != self.device().guid() => Err(failure::other_adapter(guid)),
-                    _ => Ok((id, address::reported(&found.src_addr))),
+                // A wildcard has no port.
+                if found.port_num != 0 && !address::is_on(&found, self.device()) {
+                    return Err(failure::other_adapter(&found));
                 }
+                let mut local = address::reported(&found.src_addr);
+                local.set_ip(address.ip());
+                Ok((id, local))
             };
             let first = addresses[0];
             let bound = bind(first)

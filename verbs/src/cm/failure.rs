@@ -80,7 +80,8 @@ pub(super) fn silent(timeout: Option<Duration>) -> Error {
         .advice("check that it runs and attends to its connections, and that the network passes RDMA traffic")
 }
 
-pub(super) fn other_adapter(guid: u64) -> Error {
+pub(super) fn other_adapter(found: &abi::QueryAddrResponse) -> Error {
+    let guid = u64::from_be(found.node_guid);
     Error::new(
         ErrorKind::Unreachable,
         format_args!("the address belongs to another adapter, GUID {guid:#018x}"),

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use bareverbs_uverbs::cm::{Address, Id, abi};
 
-use super::attempt::IP_HEADER_BYTES;
+use super::ip_header::IpHeader;
 use super::table::{Entry, Phase};
 use super::{Channel, CmOptions, REJECT_DATA_BYTES, address, check_data, failure};
 use crate::{Device, Error, LinkLayer, QpState, QueuePair, Result, lock};
@@ -141,20 +141,24 @@ impl Incoming {
     ) -> Result<Option<Self>> {
         let found = id.addresses()?;
         // The kernel treats a loopback address as a wildcard.
-        if u64::from_be(found.node_guid) != device.guid()
+        if !address::is_on(&found, device)
             || listener.local.ip().is_loopback() && !leads_to_this_host(&id, device)?
         {
             return Ok(None);
         }
-        let header =
-            if let Some(Address::Gid(..)) = Address::decode(&found.src_addr) { IP_HEADER_BYTES } else { 0 };
+        let (offer, reported) =
+            (request.conn_param(), [found.src_addr, found.dst_addr].map(|end| address::reported(&end)));
+        let ([local, peer], data) = match (Address::decode(&found.src_addr), IpHeader::split(offer.data())) {
+            (Some(Address::Gid(..)), Some((header, data))) => (header.refine(reported), data),
+            _ => (reported, offer.data()),
+        };
         Ok(Some(Self {
             id,
             device: device.clone(),
             listener: Box::new((listener.local, listener.options.clone())),
-            local: address::reported(&found.src_addr),
-            peer: address::reported(&found.dst_addr),
-            data: request.conn_param().data().get(header..).unwrap_or_default().to_vec(),
+            local,
+            peer,
+            data: data.to_vec(),
         }))
     }
 

@@ -39,6 +39,7 @@ mod attempt;
 mod blocking;
 mod channel;
 mod failure;
+mod ip_header;
 mod link;
 mod table;
 

@@ -109,8 +109,7 @@ impl Entry {
             }
             (event::ADDR_RESOLVED, Phase::Resolving) => {
                 let found = self.id()?.addresses()?;
-                let guid = u64::from_be(found.node_guid);
-                if guid == around.device.guid() {
+                if address::is_on(&found, around.device) {
                     (self.local, self.peer) =
                         (address::reported(&found.src_addr), address::reported(&found.dst_addr));
                     self.id()?.resolve_route(self.options.timeout)?;
@@ -118,11 +117,15 @@ impl Entry {
                 {
                     self.dial(raw.uid, around.manager)?;
                 } else {
-                    return Err(failure::other_adapter(guid));
+                    return Err(failure::other_adapter(&found));
                 }
             }
             (event::ROUTE_RESOLVED, Phase::Resolving) => {
-                self.attempt.as_ref().ok_or_else(failure::ended)?.send_request(self.id()?, &self.offer)?;
+                self.attempt.as_ref().ok_or_else(failure::ended)?.send_request(
+                    self.id()?,
+                    &self.offer,
+                    self.local.port(),
+                )?;
                 self.phase = Phase::Requested;
             }
             (event::CONNECT_RESPONSE, Phase::Requested) => {

@@ -81,6 +81,11 @@ impl DeviceInfo {
         self.kernel()?.numa_node
     }
 
+    /// The number by which the kernel's connection manager names it.
+    pub(crate) fn kernel_index(&self) -> Option<u32> {
+        self.kernel()?.index
+    }
+
     /// Its network interface.
     pub fn interface(&self) -> Option<&str> {
         self.kernel()?.interface.as_deref()
@@ -132,8 +137,8 @@ impl Device {
         }
     }
 
-    /// Opens the device that `BAREVERBS_DEVICE` names, or else the first adapter with an active port, cards
-    /// before Soft-RoCE. It never falls back to `soft0`.
+    /// Opens the device that `BAREVERBS_DEVICE` names, or else the first adapter with a
+    /// [usable port](Self::default_port), cards before Soft-RoCE. It never falls back to `soft0`.
     pub fn open_default() -> Result<Self> {
         Self::choose()?.ok_or_else(|| {
             let message = "this host has no RDMA adapter; open `soft0` to use the software device";
