@@ -53,6 +53,12 @@ pub struct Log {
     pub refuses_changes: bool,
     /// Set this to offer a RoCE port with these GIDs, in place of an InfiniBand one.
     pub roce_gids: Vec<abi::GidEntry>,
+    /// Set this to offer a port without GIDs, as an adapter does whose RoCE is turned off.
+    pub lacks_gids: bool,
+    /// The port's flags, such as that of a virtual function which needs global route headers.
+    pub port_flags: u8,
+    /// Set this to refuse queue pairs more reads in flight than this, though the device states 16.
+    pub most_reads: Option<u8>,
     queue_pairs: u32,
     handles: u32,
     event_writers: Vec<UnixStream>,
@@ -93,14 +99,24 @@ impl Log {
                         .code();
                 call.output(
                     query_port::RESP,
-                    &abi::PortAttributes { state, active_mtu, link_layer, lid: 1, ..Default::default() },
+                    &abi::PortAttributes {
+                        state,
+                        active_mtu,
+                        link_layer,
+                        lid: 1,
+                        flags: self.port_flags,
+                        ..Default::default()
+                    },
                 )
             }
             method::QUERY_GID_TABLE => {
                 let infiniband = [abi::GidEntry { gid: [0xfe; 16], port_num: 1, ..Default::default() }];
                 let entries = if self.roce_gids.is_empty() { &infiniband[..] } else { &self.roce_gids };
                 call.output(query_gid_table::RESP_ENTRIES, entries)?;
-                call.output(query_gid_table::RESP_NUM_ENTRIES, &(entries.len() as u64))
+                call.output(
+                    query_gid_table::RESP_NUM_ENTRIES,
+                    &if self.lacks_gids { 0 } else { entries.len() as u64 },
+                )
             }
             mlx5::UAR_ALLOC => {
                 call.output(mlx5::alloc_uar::MMAP_LENGTH, &4096u32)?;
@@ -146,7 +162,11 @@ impl Log {
             write_command::CREATE_COMP_CHANNEL => call.output(invoke_write::CORE_OUT, &self.new_event_fd()?),
             write_command::MODIFY_QP if self.refuses_changes => Err(io::Error::from_raw_os_error(libc::EIO)),
             write_command::MODIFY_QP => {
-                self.changes.push(call.input(invoke_write::CORE_IN)?);
+                let change: abi::ModifyQp = call.input(invoke_write::CORE_IN)?;
+                if self.most_reads.is_some_and(|most| change.max_rd_atomic > most) {
+                    return Err(io::Error::from_raw_os_error(libc::EINVAL));
+                }
+                self.changes.push(change);
                 Ok(())
             }
             _ => Ok(()),

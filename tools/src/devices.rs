@@ -86,7 +86,7 @@ fn print(
         Ok(details) => &details.ports,
         Err(error) => return writeln!(out, "  {error}"),
     };
-    let default_port = ports.iter().find(|port| port.is_active());
+    let default_port = ports.iter().find(|port| port.is_active() && !port.gids.is_empty());
     for port in ports {
         let lid = if port.link_layer == LinkLayer::InfiniBand {
             format!(", LID {}", port.lid)

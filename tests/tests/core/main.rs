@@ -1,6 +1,7 @@
 //! The provider and the safe API, on the null device and on `soft0`.
 
 mod accounting;
+mod adapters;
 mod allocation;
 mod batches;
 mod connecting;

@@ -99,7 +99,12 @@ fn examine_port(label: &str, port: &Port, interface: &str, device_has_active_por
     }
     let give_address = format!("sudo ip address add ADDRESS/PREFIX dev {interface}");
     let gid = match port.default_gid() {
-        None => Finding::bad(Fail, "gid", format!("{label} has no GID"), give_address),
+        None => Finding::bad(
+            Fail,
+            "gid",
+            format!("{label} has no GID: RoCE is turned off, or it represents an embedded switch"),
+            "devlink dev param show  # and set enable_roce, or use a virtual function or subfunction",
+        ),
         Some(entry) => {
             let detail = format!("{label} uses GID {}: {}, {}", entry.index, entry.gid.to_ip(), entry.kind);
             if is_roce && (entry.gid.is_link_local() || entry.kind != GidKind::RoceV2) {

@@ -34,6 +34,11 @@ impl Port {
         matches!(self.state, PortState::Active | PortState::ActiveDeferred)
     }
 
+    /// Whether queue pairs can use it. An active port without GIDs carries raw Ethernet only.
+    pub(crate) fn is_usable(&self) -> bool {
+        self.is_active() && !self.gids.is_empty()
+    }
+
     /// The GID that a queue pair uses unless it is given another: a routable one before a link-local one,
     /// RoCE v2 before v1, IPv4 before IPv6, and then the lowest index.
     pub fn default_gid(&self) -> Option<&GidEntry> {
@@ -80,13 +85,20 @@ impl Device {
         (1..=self.adapter.attributes.phys_port_cnt).map(|number| self.port(number)).collect()
     }
 
-    /// The port that a queue pair uses unless it is given another: the first that is active.
+    /// The port that a queue pair uses unless it is given another: the first that is active and has a GID.
     pub fn default_port(&self) -> Result<Port> {
         let ports = self.ports()?;
-        ports.iter().find(|port| port.is_active()).cloned().ok_or_else(|| self.no_active_port(&ports))
+        ports.iter().find(|port| port.is_usable()).cloned().ok_or_else(|| self.no_usable_port(&ports))
     }
 
-    pub(crate) fn no_active_port(&self, ports: &[Port]) -> Error {
+    pub(crate) fn no_usable_port(&self, ports: &[Port]) -> Error {
+        if let Some(port) = ports.iter().find(|port| port.is_active()) {
+            let advice = "RoCE is turned off, or this is the representor of an embedded switch; check devlink's \
+                          `enable_roce`, or use a virtual function or subfunction";
+            return self
+                .error(ErrorKind::Unsupported, format_args!("port {} has no GIDs", port.number))
+                .advice(advice);
+        }
         let states: Vec<_> =
             ports.iter().map(|port| format!("port {} is {}", port.number, port.state)).collect();
         let advice = "check the cable, and that the interface is up or a subnet manager runs";

@@ -251,8 +251,15 @@ impl DatagramQueuePair {
         };
         // On RoCE the CQE's field holds part of a MAC address.
         let lid = if ours.endpoint.lid == 0 { 0 } else { receive.source_lid.get() };
+        let needs_global_route = lid != 0 && source & HAS_ROUTE_HEADER != 0;
         Ok(Destination {
-            endpoint: Endpoint { qp_number: source & MAX_24_BITS, lid, gid, ..ours.endpoint },
+            endpoint: Endpoint {
+                qp_number: source & MAX_24_BITS,
+                lid,
+                gid,
+                needs_global_route,
+                ..ours.endpoint
+            },
             ..ours
         })
     }

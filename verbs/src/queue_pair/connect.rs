@@ -38,8 +38,8 @@ pub(super) struct LocalEnd {
 impl LocalEnd {
     pub(super) fn choose(device: &Device, options: &QpOptions) -> Result<Self> {
         let port = options.port.map_or_else(|| device.default_port(), |number| device.port(number))?;
-        if !port.is_active() {
-            return Err(device.no_active_port(&[port]));
+        if !port.is_usable() {
+            return Err(device.no_usable_port(&[port]));
         }
         let gid = match options.gid_index {
             Some(index) => port.gids.iter().find(|entry| entry.index == index),
@@ -81,6 +81,7 @@ impl LocalEnd {
         let Self { psn, lid, gid, mtu, responder_depth, transport, .. } = *self;
         Endpoint {
             gid_kind: Some(gid.kind),
+            needs_global_route: self.needs_global_route && self.link_layer == LinkLayer::InfiniBand,
             mtu,
             responder_depth,
             transport,
@@ -129,7 +130,8 @@ impl LocalEnd {
         Error::check_limit("the flow label", options.flow_label, 0xf_ffffu32)?;
         let (ours, has_gid) = (&self.gid, peer.gid != Gid::default());
         let other_subnet = has_gid && peer.gid.octets()[..8] != ours.gid.octets()[..8];
-        let is_global = self.needs_global_route || options.global_route || other_subnet;
+        let is_global =
+            self.needs_global_route || peer.needs_global_route || options.global_route || other_subnet;
         let other_family = ours.gid.to_ip().is_ipv4() != peer.gid.to_ip().is_ipv4();
         let problem = match peer.gid_kind {
             Some(kind) if kind != ours.kind => format!("the peer's GID is {kind}, and ours is {}", ours.kind),
@@ -273,7 +275,7 @@ impl QueuePair {
         let most_reads = self.device.limits().read_depth;
         let read_depth = options.read_depth.unwrap_or(most_reads);
         Error::check_limit("the read depth", read_depth, most_reads)?;
-        let sending = self.sending_attributes(options, read_depth)?;
+        let mut sending = self.sending_attributes(options, read_depth)?;
         let receiving = ModifyQp {
             attr_mask: self.if_reliable(qp_mask::AV | qp_mask::PATH_MTU),
             // Of this path the device takes the port and the source address.
@@ -282,7 +284,18 @@ impl QueuePair {
             ..Default::default()
         };
         self.enter(QpState::ReadyToReceive, receiving)?;
-        self.enter(QpState::ReadyToSend, sending)
+        // DC has limits of its own for reads in flight, which the kernel enforces and does not report.
+        let may_lower = self.transport() == Transport::Dc && options.read_depth.is_none();
+        loop {
+            match self.enter(QpState::ReadyToSend, sending) {
+                Err(error)
+                    if may_lower && sending.max_rd_atomic > 1 && error.errno() == Some(libc::EINVAL) =>
+                {
+                    sending.max_rd_atomic /= 2;
+                }
+                entered => return entered,
+            }
+        }
     }
 
     fn if_reliable(&self, attributes: u32) -> u32 {

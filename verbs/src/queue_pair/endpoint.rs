@@ -26,6 +26,8 @@ pub struct Endpoint {
     pub gid: Gid,
     /// The protocol of that GID, if it is known.
     pub gid_kind: Option<GidKind>,
+    /// Whether InfiniBand packets reach it only with a global route header, as they do a virtual function.
+    pub needs_global_route: bool,
     /// The largest MTU that it accepts.
     pub mtu: Mtu,
     /// How many reads and atomics it serves at once.
@@ -43,6 +45,7 @@ impl Endpoint {
             lid,
             gid,
             gid_kind: None,
+            needs_global_route: false,
             mtu: Mtu::Bytes1024,
             responder_depth: 1,
             transport: Transport::Rc,
@@ -60,6 +63,7 @@ impl fmt::Display for Endpoint {
 }
 
 const UNKNOWN_GID_KIND: u8 = 0xff;
+const NEEDS_GLOBAL_ROUTE: u8 = 1;
 
 /// The body of the descriptor.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -73,7 +77,8 @@ pub struct Body {
     mtu: u8,
     responder_depth: u8,
     transport: u8,
-    reserved: [u8; 2],
+    flags: u8,
+    reserved: u8,
 }
 
 impl Described for Endpoint {
@@ -90,7 +95,8 @@ impl Described for Endpoint {
             mtu: self.mtu.code(),
             responder_depth: self.responder_depth,
             transport: self.transport.code(),
-            reserved: [0; 2],
+            flags: if self.needs_global_route { NEEDS_GLOBAL_ROUTE } else { 0 },
+            reserved: 0,
         }
     }
 
@@ -107,6 +113,7 @@ impl Described for Endpoint {
                 code => Some(GidKind::from_code(code).ok_or("kind of GID")?),
             },
             mtu: Mtu::from_code(body.mtu).ok_or("MTU")?,
+            needs_global_route: body.flags & NEEDS_GLOBAL_ROUTE != 0,
             responder_depth: body.responder_depth,
             transport: Transport::from_code(body.transport).ok_or("transport")?,
         })

@@ -62,6 +62,7 @@ impl QueuePair {
 
         let peer = Endpoint {
             gid_kind: Some(self.local.gid.kind),
+            needs_global_route: is_infiniband && path.is_global != 0,
             mtu,
             responder_depth: offer.initiator_depth,
             ..Endpoint::new(
