@@ -23,13 +23,9 @@ mod mode {
 }
 
 impl<H: Host> Job<'_, H> {
+    /// `pg_access` has no effect. The driver sets it for pinned memory too, whenever the device has paging.
     pub(super) fn create_key(&mut self, index: u32) -> Outcome {
         let command = self.command;
-        require(
-            !command.has(create_mkey::PG_ACCESS),
-            Status::BAD_PARAMETER,
-            "the model has no on-demand paging",
-        )?;
         let domain = self.name(Kind::Domain, command.get(mkey::PD))?;
         if command.has(mkey::UMR_EN) {
             // A UMR may move the key to another domain, after which this one can go.
