@@ -11,7 +11,7 @@ const STREAM_PACKETS: u64 = 32;
 pub(super) const BATCH_PACKETS: usize = 32;
 /// Packets with longer payloads take longer to write than a line takes to cross.
 const SHORT_BYTES: u16 = 256;
-const POLLS_FOR_A_BATCH: u16 = 512;
+const POLLS_FOR_A_BATCH: u16 = 448;
 const POLLS_PER_LOOK_AT_A_BATCH: u16 = 64;
 
 const POLLS_PER_LOOK: u8 = 4;

@@ -15,8 +15,12 @@ use crate::engine::Host;
 
 /// How often a poller reads the clock.
 const POLLS_PER_TIMER: u32 = 32;
-/// How long it finds nothing before it offers its core, which the peer may be waiting for.
+/// How often one that finds nothing offers its core, which the peer may be waiting for.
 const POLLS_PER_YIELD: u32 = 512;
+/// Any other thread may take the offer for a whole time slice. So the first comes only after this long, unless
+/// so many waits in a row have needed one.
+const PATIENT_POLLS: u32 = 8192;
+const YIELDING_WAITS: u32 = 2;
 /// The number that stands for any UAR but the queue's own.
 const FOREIGN_UAR: u32 = 0;
 
@@ -27,6 +31,7 @@ struct QueueAttendant {
     /// Plain loads and stores suffice: the counts only pace the work.
     polls: AtomicU32,
     fruitless_polls: AtomicU32,
+    yielding_waits: AtomicU32,
 }
 
 impl Context {
@@ -43,6 +48,7 @@ impl Context {
             qp_number,
             polls: AtomicU32::new(0),
             fruitless_polls: AtomicU32::new(0),
+            yielding_waits: AtomicU32::new(0),
         }))
     }
 }
@@ -54,6 +60,23 @@ fn count(counter: &AtomicU32) -> u32 {
 }
 
 impl QueueAttendant {
+    #[inline(always)]
+    fn is_out_of_patience(&self) -> bool {
+        let shares_core = self.yielding_waits.load(Ordering::Relaxed) >= YIELDING_WAITS;
+        self.fruitless_polls.load(Ordering::Relaxed)
+            >= if shares_core { POLLS_PER_YIELD } else { PATIENT_POLLS }
+    }
+
+    #[inline(always)]
+    fn end_wait(&self) {
+        if self.is_out_of_patience() {
+            count(&self.yielding_waits);
+        } else if self.fruitless_polls.load(Ordering::Relaxed) > 0 {
+            self.yielding_waits.store(0, Ordering::Relaxed);
+        }
+        self.fruitless_polls.store(0, Ordering::Relaxed);
+    }
+
     #[inline(never)]
     fn take_rare_store(
         &self,
@@ -104,8 +127,8 @@ impl Attendant for QueueAttendant {
             engine.poll() | (polls.is_multiple_of(POLLS_PER_TIMER) && engine.run_timers())
         });
         if worked {
-            self.fruitless_polls.store(0, Ordering::Relaxed);
-        } else if count(&self.fruitless_polls).is_multiple_of(POLLS_PER_YIELD) {
+            self.end_wait();
+        } else if count(&self.fruitless_polls).is_multiple_of(POLLS_PER_YIELD) && self.is_out_of_patience() {
             std::thread::yield_now();
         }
     }
