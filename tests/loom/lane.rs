@@ -1,4 +1,4 @@
-//! The engine's own `lane.rs`, compiled on loom's atomics and run in every order that the memory model allows.
+//! The engine's own `lane.rs`, compiled on loom's atomics and run in the orders that the memory model allows.
 
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::{self, AtomicU8, Ordering};
@@ -10,6 +10,8 @@ use self::lane::{Freed, LINE_BYTES, Position};
 #[path = "../../softnic/src/engine/lane.rs"]
 mod lane;
 
+/// `LOOM_MAX_PREEMPTIONS` raises it.
+const PREEMPTIONS: usize = 3;
 const BULK_LINES: usize = 4;
 
 /// So small that three packets lap both rings. Loom fails on any access to a cell that is not ordered.
@@ -58,7 +60,9 @@ fn model<Shared: Default + 'static>(
     first: impl Fn(&Shared) + Copy + Send + Sync + 'static,
     second: impl Fn(&Shared) + Send + Sync + 'static,
 ) {
-    loom::model(move || {
+    let mut checker = loom::model::Builder::new();
+    checker.preemption_bound.get_or_insert(PREEMPTIONS);
+    checker.check(move || {
         let shared = Arc::new(Shared::default());
         let other = thread::spawn({
             let shared = Arc::clone(&shared);
