@@ -137,7 +137,10 @@ def summarise(row, runs):
     figures = defaultdict(list)
     for _, name, value in runs:
         figures[name].append(value)
-    details = [[row.name, crossing, name, f"{spread(values)} {row.unit}", len(values)] for name, values in sorted(figures.items())]
+    details = [
+        [row.name, crossing, name, f"{spread(values)} {row.unit}", len(values)]
+        for name, values in sorted(figures.items())
+    ]
     medians = {name: statistics.median(values) for name, values in figures.items()}
     rivals = [name for name in figures if name.startswith("UCX")]
     if "soft0" not in figures or not rivals:
