@@ -91,17 +91,34 @@ impl CqHandle {
     /// # Safety
     /// No thread [purges](CompletionQueue::purge) meanwhile.
     pub unsafe fn last_entry(&self, wanted: impl Fn(&Cqe) -> bool) -> Option<CqIndex> {
-        let (ring, start, mut last) = (&self.0.ring, self.consumed(), None);
+        let mut last = None;
+        // SAFETY: passed on to the caller.
+        unsafe { self.visit_entries(None, |index, cqe| last = wanted(cqe).then_some(index).or(last)) };
+        last.filter(|&index| self.is_unconsumed(index))
+    }
+
+    /// Shows `visit` the entries from `first`, or from the oldest, and returns the index behind them. What it sees of
+    /// one that the poller passes meanwhile means nothing.
+    ///
+    /// # Safety
+    /// As for [`last_entry`](Self::last_entry).
+    #[doc(hidden)]
+    pub unsafe fn visit_entries(
+        &self,
+        first: Option<CqIndex>,
+        mut visit: impl FnMut(CqIndex, &Cqe),
+    ) -> CqIndex {
+        let (ring, start) = (&self.0.ring, first.unwrap_or_else(|| self.consumed()));
         for index in (0..ring.entries).map(|step| start.plus(step)) {
             match ring.ready(index) {
                 // SAFETY: the entry is in the ring. If the poller passes it, the device may rewrite it under
                 // this volatile read, and then the answer no longer matters.
-                Some(cqe) if wanted(&unsafe { cqe.read_volatile() }) => last = Some(index),
-                None if self.is_unconsumed(index) && ring.ready(index).is_none() => break,
-                _ => {}
+                Some(cqe) => visit(index, &unsafe { cqe.read_volatile() }),
+                None if self.is_unconsumed(index) => return index,
+                None => {}
             }
         }
-        last.filter(|&index| self.is_unconsumed(index))
+        start.plus(ring.entries)
     }
 
     fn consumed(&self) -> CqIndex {

@@ -9,6 +9,7 @@ use bareverbs_mlx5::CqIndex;
 use bareverbs_mlx5::cqe::Cqe;
 use bareverbs_uverbs::CompletionChannel;
 
+use super::census::Census;
 use crate::device::Adapter;
 use crate::provider::CqObject;
 use crate::work::Lease;
@@ -32,6 +33,7 @@ pub(super) struct Ledger {
     /// The sum of the depths of the work queues that complete here, so that no overrun is possible.
     reserved: u32,
     retired: VecDeque<Retired>,
+    census: Census,
     /// What [`LingeringRoom`]s have given back since `reserved` was last corrected.
     returned: Arc<AtomicU32>,
 }
@@ -54,9 +56,10 @@ impl Ledger {
 
     /// Finds the last entries again after a purge has moved them, and frees the queue pairs that have none left.
     pub(super) fn relocate(&mut self, object: &CqObject) {
+        self.census = Census::default();
         self.retired.retain_mut(|retired| {
             // SAFETY: a purge holds the ledger, which is borrowed here.
-            match unsafe { object.last_entry(|cqe| retired.lease.owns(cqe)) } {
+            match unsafe { self.census.last_entry(object, &retired.lease) } {
                 Some(last_entry) => {
                     retired.last_entry = last_entry;
                     true
@@ -159,8 +162,8 @@ impl Reservation {
         let Shared { object, ledger, .. } = &*self.cq.0;
         let mut ledger = lock(ledger);
         ledger.reap(|entry| !object.is_unconsumed(entry));
-        // SAFETY: a purge holds the ledger, which is locked here.
-        if let Some(last_entry) = unsafe { object.last_entry(|cqe| lease.owns(cqe)) } {
+        // SAFETY: a purge holds the ledger, which is locked here, and begins a new census.
+        if let Some(last_entry) = unsafe { ledger.census.last_entry(object, lease) } {
             let room = std::mem::take(&mut self.room);
             ledger.retired.push_back(Retired { last_entry, room, lease: Arc::clone(lease) });
         }

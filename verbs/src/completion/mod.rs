@@ -1,5 +1,6 @@
 //! Completions, and the queues that they arrive on.
 
+mod census;
 mod entry;
 mod handle;
 mod queue;
