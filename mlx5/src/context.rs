@@ -43,7 +43,11 @@ impl Context {
         // Firmware without user contexts refuses DEVX, which the verbs do not need.
         let with_devx = open(crate::devx::abi::CONTEXT_FLAG);
         let has_devx = with_devx.is_ok();
-        let uverbs = with_devx.or_else(|_| open(0))?;
+        // A file takes one context, so if the first try failed after making one, the second can only be invalid.
+        let cause = |first, second: uverbs::Error| {
+            if second.cause().kind() == std::io::ErrorKind::InvalidInput { first } else { second }
+        };
+        let uverbs = with_devx.or_else(|first| open(0).map_err(|second| cause(first, second)))?;
         if terms.tot_bfregs != 0 {
             return Err(Error::Unsupported("the kernel has no dynamic UARs; Linux 6.1 or later is needed"));
         }

@@ -21,6 +21,7 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 /// What has happened to the listener or the connection with some tag.
 pub(crate) enum Event {
     Request(Incoming),
+    RequestFailed(Error),
     Ended(Error),
 }
 
@@ -74,6 +75,7 @@ impl Manager {
         while let Some(event) = self.0.poll()? {
             let kind = match event.kind {
                 EventKind::Request(incoming) => Event::Request(incoming),
+                EventKind::RequestFailed(cause) => Event::RequestFailed(cause.into()),
                 EventKind::Disconnected => Event::Ended(disconnected()),
                 EventKind::Failed(cause) => Event::Ended(Error::new(ErrorKind::Disconnected, cause)),
                 _ => continue,

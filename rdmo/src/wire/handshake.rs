@@ -117,6 +117,12 @@ pub(crate) fn encode_rejection(reason: &Error) -> Vec<u8> {
 }
 
 pub(crate) fn decode_rejection(bytes: &[u8]) -> Error {
+    if bytes.iter().all(|&byte| byte == 0) {
+        return error!(
+            Protocol,
+            "it gives no reason, so it has failed to take the connection or does not speak RDMO"
+        );
+    }
     let reason = |(status, text): (u8, &[u8])| {
         let text = escaped(text.split(|&byte| byte == 0).next().unwrap_or_default());
         Error::new(frame::status(status.into()).unwrap_or(ErrorKind::Protocol), text)

@@ -277,6 +277,7 @@ impl Worker {
             self.shared.has_progressed = true;
             match (event, tag) {
                 (Event::Request(incoming), _) => self.consider(incoming),
+                (Event::RequestFailed(cause), _) => self.shared.log(format_args!("{cause}")),
                 (Event::Ended(cause), Tag::LISTENER) => return Err(cause.context("the listener has failed")),
                 (Event::Ended(cause), tag) => {
                     // What the peer sent before it left comes first.

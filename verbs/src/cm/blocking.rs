@@ -195,7 +195,7 @@ fn next_event(link: &Link, timeout: Duration) -> Result<Option<EventKind>> {
     loop {
         match link.channel().next_event(timeout.saturating_sub(start.elapsed()))?.map(|event| event.kind) {
             Some(EventKind::AddressChanged) => {}
-            Some(EventKind::Failed(error)) => return Err(error),
+            Some(EventKind::Failed(error) | EventKind::RequestFailed(error)) => return Err(error),
             kind => return Ok(kind),
         }
     }

@@ -67,7 +67,7 @@ impl Channel {
             let (device, process) = (device.clone(), Process::current());
             Ok(Self(Arc::new(Shared { device, process, table: Mutex::default(), manager, alarm })))
         };
-        open().map_err(|error: Error| error.context(device.name()))
+        open().map_err(|error| failure::or_removal(error, device).context(device.name()))
     }
 
     /// The device that it was opened for.
@@ -196,7 +196,7 @@ impl Channel {
         self.device().uverbs().check_process("use a connection")?;
         let mut table = lock(&self.0.table);
         let before = table.next_deadline();
-        let result = change(&mut table);
+        let result = change(&mut table).map_err(|error| failure::or_removal(error, self.device()));
         if let Some(Alarm { timer, .. }) = self.0.alarm.as_ref().filter(|_| table.next_deadline() != before) {
             // Setting a timer that is open, to a time that is valid, cannot fail.
             let _ = match table.next_deadline() {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bareverbs_uverbs::cm::abi::{self, event, reject_reason};
 
-use crate::{Error, ErrorKind, uverbs};
+use crate::{Device, Error, ErrorKind, uverbs};
 
 const ROUTE_ADVICE: &str = "check that ping reaches it through an interface of this device (`soft0` reaches only \
                             this host)";
@@ -98,4 +98,14 @@ pub(super) fn of_answering(error: Error, id: &uverbs::cm::Id) -> Error {
     let has_left =
         error.errno() == Some(libc::EINVAL) && id.qp_attributes(uverbs::QpState::ReadyToSend).is_err();
     if has_left { ended() } else { error }
+}
+
+/// The connection manager has only general error numbers for a device that is gone.
+pub(super) fn or_removal(error: Error, device: &Device) -> Error {
+    match matches!(error.errno(), Some(libc::EIO | libc::ENXIO | libc::ENODEV))
+        && device.uverbs().is_removed()
+    {
+        true => Error::new(ErrorKind::DeviceRemoved, error).advice("the device has been removed"),
+        false => error,
+    }
 }

@@ -110,6 +110,8 @@ pub struct Event {
 pub enum EventKind {
     /// A client asks this listener for a connection.
     Request(Incoming),
+    /// This side has failed to examine a request, and so has rejected it. The listener goes on.
+    RequestFailed(Error),
     /// The server has accepted. Call [`Link::establish`], and the connection is up.
     Accepted,
     /// The client of an accepted connection is ready.

@@ -104,8 +104,16 @@ impl Entry {
         match (raw.event, self.phase) {
             (event::CONNECT_REQUEST, Phase::Listening) => {
                 // A request that cannot be examined is rejected by being dropped, and spares the listener.
-                let incoming = new_id.and_then(|id| Incoming::admit(id, &raw, self, around.device).ok()?);
-                return Ok(incoming.map(EventKind::Request));
+                return Ok(new_id.and_then(|id| match Incoming::admit(id, &raw, self, around.device) {
+                    Ok(incoming) => incoming.map(EventKind::Request),
+                    // The client has left already.
+                    Err(error) if error.errno() == Some(libc::EINVAL) => None,
+                    Err(error) => {
+                        let error =
+                            error.context("a client was rejected, since its request could not be examined");
+                        Some(EventKind::RequestFailed(self.named(error, around.device)))
+                    }
+                }));
             }
             (event::ADDR_RESOLVED, Phase::Resolving) => {
                 let found = self.id()?.addresses()?;

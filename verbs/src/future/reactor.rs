@@ -14,7 +14,11 @@ use crate::{Completion, Destination, Device, Endpoint, Error, ErrorKind, PostErr
 
 /// An [`Engine`] that futures share. It lives until its last clone, listener, connection and task has gone.
 #[derive(Clone)]
-pub struct Reactor(pub(super) Arc<Shared>);
+pub struct Reactor(
+    pub(super) Arc<Shared>,
+    // Dropped second. That joins the thread, which may hold the engine's last reference for a moment.
+    #[expect(dead_code, reason = "held for its destructor")] Arc<Driver>,
+);
 
 impl Reactor {
     /// Starts a thread that wakes the futures, which then run on any executor.
@@ -37,8 +41,7 @@ impl Reactor {
         }
         let shared = Arc::new(Shared::new(engine));
         let driver = driver(&shared)?;
-        shared.driver.get_or_init(|| driver);
-        Ok(Self(shared))
+        Ok(Self(shared, Arc::new(driver)))
     }
 
     /// The device and domain of its connections.

@@ -2,11 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::SocketAddr;
-use std::sync::{Mutex, OnceLock};
+use std::sync::Mutex;
 use std::task::{Context, Poll, Waker};
 
 use super::connection::Introduction;
-use super::driver::Driver;
 use crate::cm::Incoming;
 use crate::task::{ConnectionId, Engine, Event};
 use crate::{Completion, Error, ErrorKind, Result, lock};
@@ -129,6 +128,8 @@ impl State {
                     self.wake(Topic::Request(at));
                 }
             }
+            // As with a full backlog, only the client learns of it.
+            Event::RequestFailed(_) => {}
             Event::ListenerFailed(error) => self.fail_listeners(error),
             Event::Completed(id, task)
                 if task.is_receive() && self.engine.options().shared_receives.is_some() =>
@@ -175,8 +176,6 @@ impl State {
 }
 
 pub(super) struct Shared {
-    /// Stops before the engine goes.
-    pub(super) driver: OnceLock<Driver>,
     state: Mutex<State>,
 }
 
@@ -193,7 +192,7 @@ impl Shared {
             latest_ticket: 0,
             due: Vec::new(),
         };
-        Self { driver: OnceLock::new(), state: Mutex::new(state) }
+        Self { state: Mutex::new(state) }
     }
 
     pub(super) fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {

@@ -283,6 +283,9 @@ impl QueuePair {
             path_mtu: self.local.mtu.code(),
             ..Default::default()
         };
+        if self.state == QpState::Reset {
+            self.initialise()?;
+        }
         self.enter(QpState::ReadyToReceive, receiving)?;
         // DC has limits of its own for reads in flight, which the kernel enforces and does not report.
         let may_lower = self.transport() == Transport::Dc && options.read_depth.is_none();

@@ -70,6 +70,8 @@ options! {
 pub enum Event {
     /// A client asks for a connection. [Accept](Engine::accept) it, [reject](Incoming::reject) it, or drop it.
     Request(Incoming),
+    /// This side has failed to examine a request, and so has rejected it. The listener goes on.
+    RequestFailed(Error),
     /// A connection by address is up.
     Connected(ConnectionId),
     /// A task has ended, well or not. A shared receive names the connection that its message came from.

@@ -1,5 +1,6 @@
 //! Polling and waiting.
 
+use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use super::connect::LISTENER;
 use super::roster::Connection;
 use super::{ConnectionId, Engine, Event};
 use crate::cm::{self, Channel};
-use crate::{ErrorKind, Result};
+use crate::{Completion, Error, ErrorKind, Result};
 
 /// Asking the connection manager is a system call, so an engine that spins does it only this often.
 const ASK_EVERY: Duration = Duration::from_micros(250);
@@ -94,20 +95,37 @@ impl Engine {
 
     /// Moves every completion into the queue of events.
     pub(super) fn drain(&mut self) {
+        self.close_broken(BTreeMap::new());
+    }
+
+    /// Empties the completion queue, and then closes the `broken` connections and those that turn out to be. Each
+    /// close searches that queue, so thousands that break together must not find it full.
+    #[cold]
+    fn close_broken(&mut self, mut broken: BTreeMap<u64, Error>) {
         while let Some(task) = self.cq.poll() {
-            let (place, event) = (self.ready.len(), self.report(task));
-            self.ready.insert(place, event);
+            self.note_failure(&task, &mut broken);
+            self.ready.push_back(Event::Completed(ConnectionId::from_tag(task.tag()), task));
         }
+        broken.into_iter().for_each(|(tag, cause)| self.close(ConnectionId::from_tag(tag), Some(cause)));
     }
 
     /// A task that has failed has broken its connection, unless that is a DC target, which serves others too.
-    #[inline(always)]
-    fn report(&mut self, task: crate::Completion) -> Event {
-        let id = ConnectionId::from_tag(task.tag());
-        if !task.is_ok() && !matches!(self.roster.get(id), Some(Connection::Target(_))) {
-            self.close(id, task.check().err());
+    fn note_failure(&self, task: &Completion, broken: &mut BTreeMap<u64, Error>) {
+        let is_target =
+            matches!(self.roster.get(ConnectionId::from_tag(task.tag())), Some(Connection::Target(_)));
+        if !is_target && !broken.contains_key(&task.tag()) {
+            broken.extend(task.check().err().map(|cause| (task.tag(), cause)));
         }
-        Event::Completed(id, task)
+    }
+
+    #[inline(always)]
+    fn report(&mut self, task: Completion) -> Event {
+        if !task.is_ok() {
+            let mut broken = BTreeMap::new();
+            self.note_failure(&task, &mut broken);
+            self.close_broken(broken);
+        }
+        Event::Completed(ConnectionId::from_tag(task.tag()), task)
     }
 
     #[inline(never)]
@@ -131,6 +149,7 @@ impl Engine {
         let id = ConnectionId::from_tag(tag);
         match kind {
             cm::EventKind::Request(incoming) => self.ready.push_back(Event::Request(incoming)),
+            cm::EventKind::RequestFailed(error) => self.ready.push_back(Event::RequestFailed(error)),
             cm::EventKind::Failed(error) if tag == LISTENER => {
                 self.ready.push_back(Event::ListenerFailed(error))
             }

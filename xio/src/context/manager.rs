@@ -94,6 +94,7 @@ impl Context {
                 self.admit(incoming, server.clone())
                     .map_err(|error| error.context(format_args!("client {client}")))
             }
+            EventKind::RequestFailed(cause) => Err(cause.into()),
             EventKind::Failed(cause) => {
                 self.manager.unlisten(key);
                 Err(cause.into())
