@@ -8,6 +8,7 @@ mod doctor;
 mod rdmo_worker;
 mod selftest;
 #[cfg(feature = "soft")]
+mod soak;
 mod softnic;
 mod text;
 mod trace;
@@ -68,6 +69,8 @@ enum Command {
     Bench(Box<bench::Arguments>),
     /// Run the conformance cases on a device
     Selftest(selftest::Args),
+    /// Run checked traffic between several processes, and kill or stop some at random
+    Soak(soak::Arguments),
     /// Run the RDMO worker, which appends and scatters to the memory of targets
     RdmoWorker(rdmo_worker::Args),
     /// Run the software ConnectX
@@ -110,6 +113,7 @@ fn main() -> ExitCode {
         Command::Devices { caps } => devices::run(&common, caps),
         Command::Bench(arguments) => bench::run(&common, *arguments),
         Command::Selftest(args) => selftest::run(&common, &args),
+        Command::Soak(arguments) => soak::run(&common, &arguments),
         Command::RdmoWorker(args) => rdmo_worker::run(&common, &args),
         #[cfg(feature = "soft")]
         Command::Softnic(command) => softnic::run(command),

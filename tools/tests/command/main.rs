@@ -8,6 +8,7 @@ mod doctor;
 mod rdmo;
 mod samples;
 mod selftest;
+mod soak;
 mod support;
 mod trace;
 mod xio;
