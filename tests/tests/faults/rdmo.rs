@@ -73,7 +73,7 @@ fn worker_target_and_initiator() {
             }
             // Long enough for it to ask the connection manager once more.
             while worker.progress(Duration::from_millis(2))? {}
-            bareverbs_rdmo::Result::Ok(())
+            Ok::<(), bareverbs_rdmo::Error>(())
         };
         thread::scope(|scope| {
             let (worker, mut memory) = (scope.spawn(|| serve().map_err(|error| stage.note(error))), None);

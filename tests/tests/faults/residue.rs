@@ -38,6 +38,8 @@ pub struct Holdings {
 
 impl Holdings {
     pub fn now() -> Self {
+        // The list of a closed arena's vacant places stays until the next arena is made.
+        drop(bareverbs::Device::open("soft0").unwrap());
         let heap_bytes = HEAP_BYTES.load(Ordering::Relaxed);
         let size = |line: &str| {
             let mut bounds = line.split(['-', ' ']).map(|bound| usize::from_str_radix(bound, 16).unwrap());

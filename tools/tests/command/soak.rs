@@ -25,7 +25,7 @@ fn the_checker_notices_each_kind_of_sabotage() {
 #[test]
 fn the_checker_notices_what_never_comes() {
     let start =
-        |options| Running::start(command(&format!("soak -p 2 --disturb-every 0 --hang-timeout 4 {options}")));
+        |options| Running::start(command(&format!("soak -p 2 --disturb-every 0 --hang-timeout 8 {options}")));
     let (hang, tail) = (start("-D 100 --sabotage hang"), start("-D 0 --sabotage lose-last"));
     hang.finish().fails(1, "a connection has hung");
     tail.finish().fails(1, "messages were lost: process 0 has sent");
