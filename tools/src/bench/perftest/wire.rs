@@ -122,7 +122,9 @@ impl Wire {
         self.exchange(0f64.to_be_bytes())?;
         let bandwidth = f64::from_be_bytes(self.exchange(ours.bandwidth.to_be_bytes())?);
         let million_per_s = f64::from_be_bytes(self.exchange(ours.million_per_s.to_be_bytes())?);
-        ensure!(size <= MAX_REPORTED_BYTES, "perftest reports messages of {size} bytes");
+        // Only a side that has measured nothing uses the other's summary. A passive perftest sends stack garbage.
+        let is_used = ours.iterations == 0;
+        ensure!(!is_used || size <= MAX_REPORTED_BYTES, "perftest reports messages of {size} bytes");
         Ok(Summary { size, iterations, bandwidth, million_per_s })
     }
 
