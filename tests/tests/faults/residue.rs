@@ -76,5 +76,7 @@ fn fill_stack_cache() {
     const THREADS: usize = 8;
     static ALL_STARTED: Barrier = Barrier::new(THREADS);
     let threads: Vec<_> = (0..THREADS).map(|_| thread::spawn(|| ALL_STARTED.wait())).collect();
-    threads.into_iter().for_each(|thread| drop(thread.join().unwrap()));
+    for thread in threads {
+        thread.join().unwrap();
+    }
 }

@@ -151,7 +151,8 @@ fn a_removed_device_says_so_everywhere_and_gives_its_buffers_back() -> Result<()
     let listener = cm::Listener::bind(&far.device, "127.0.0.1:0")?;
     far.qp.post_receive(0, far.device.alloc(64)?)?;
     far.soft.remove();
-    far.qp.post(Request::send(far.device.alloc(8).map_or((), |_| panic!("it still registers"))))?;
+    assert_eq!(far.device.alloc(8).unwrap_err().kind(), ErrorKind::DeviceRemoved);
+    far.qp.post(Request::send(()))?;
     assert_eq!(far.device.next_event(PATIENCE)?.map(|event| event.kind), Some(EventKind::DeviceFatal));
     let errors = [far.cq.wait(PATIENCE).err(), listener.incoming(PATIENCE).err(), far.qp.fail().err()];
     assert_eq!(errors.map(|error| error.unwrap().kind()), [ErrorKind::DeviceRemoved; 3]);
