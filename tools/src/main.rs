@@ -7,8 +7,8 @@ mod devices;
 mod doctor;
 mod rdmo_worker;
 mod selftest;
-#[cfg(feature = "soft")]
 mod soak;
+#[cfg(feature = "soft")]
 mod softnic;
 mod text;
 mod trace;
