@@ -111,7 +111,10 @@ fn reply_to_the_sender(device: &Device) -> Outcome {
         drop(client.cq.success(1, Operation::Send)?);
         let sender = server.hear(b"ping")?;
         if global {
-            equal("the sender", sender, client.qp.destination())?;
+            // On InfiniBand, a datagram that came with a route header is answered with one.
+            let mut expected = client.qp.destination();
+            expected.endpoint.needs_global_route = expected.endpoint.lid != 0;
+            equal("the sender", sender, expected)?;
         }
         server.send(&sender, b"pong")?;
         equal("the replier", client.hear(b"pong")?.endpoint.qp_number, server.qp.number())?;
