@@ -383,6 +383,12 @@ impl Links {
         self.all[1..].iter().for_each(|link| link.incoming.request_wake_up());
     }
 
+    /// Whether any peer has something new to see.
+    #[inline(always)]
+    pub fn have_news(&self) -> bool {
+        self.all.iter().skip(1).any(|link| link.has_news)
+    }
+
     /// Calls `wake` for each peer that sleeps and has news.
     #[inline(always)]
     pub fn wake_sleepers(&mut self, mut wake: impl FnMut(LinkId)) {

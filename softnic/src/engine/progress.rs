@@ -58,7 +58,8 @@ impl<H: Host> Engine<H> {
     #[inline(always)]
     pub fn poll(&mut self) -> bool {
         let mut worked = self.core.starved.len() | self.core.watched.len() != 0 && self.follow_records();
-        let mut index = 0;
+        // Most programs never use the loopback link, which comes first.
+        let mut index = usize::from(self.core.links.all[0].packets_sent() == 0);
         while let Some(link) = self.core.links.all.get_mut(index) {
             if let due @ 1.. = link.packets_due() {
                 worked = true;

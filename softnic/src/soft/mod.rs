@@ -12,6 +12,7 @@ mod faults;
 mod host;
 mod identity;
 mod lender;
+mod lock;
 mod memory;
 mod node;
 mod queue_pair;

@@ -2,23 +2,22 @@
 
 use std::io;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 
 use bareverbs_uverbs::Process;
 
 use super::fabric::{Fabric, Switchboard};
 use super::host::SoftHost;
+use super::lock::{Guard, Lock};
 use super::service::{self, Schedule};
 use crate::engine::Engine;
 use crate::lock;
 
 pub(super) struct Node {
     pub(super) process: Process,
-    engine: Mutex<Engine<SoftHost>>,
-    /// Threads that need the engine, and to which those that merely poll give way.
-    waiters: AtomicU32,
+    engine: Lock<Engine<SoftHost>>,
     pub(super) switchboard: Arc<Switchboard>,
     pub(super) is_stopping: AtomicBool,
 }
@@ -26,33 +25,19 @@ pub(super) struct Node {
 impl Node {
     #[inline(always)]
     pub(super) fn enter(&self) -> EngineGuard<'_> {
-        let engine = self.engine.try_lock().ok().unwrap_or_else(|| self.wait_for_engine());
-        EngineGuard { engine, node: self }
+        EngineGuard { engine: self.engine.lock(), node: self }
     }
 
-    #[cold]
-    fn wait_for_engine(&self) -> MutexGuard<'_, Engine<SoftHost>> {
-        self.waiters.fetch_add(1, Ordering::Relaxed);
-        let engine = lock(&self.engine);
-        self.waiters.fetch_sub(1, Ordering::Relaxed);
-        engine
-    }
-
+    /// For a caller that merely polls, and so gives way to every other.
     #[inline(always)]
     pub(super) fn try_enter(&self) -> Option<EngineGuard<'_>> {
-        match (self.waiters.load(Ordering::Relaxed) == 0).then(|| self.engine.try_lock())? {
-            Ok(engine) => Some(EngineGuard { engine, node: self }),
-            Err(TryLockError::Poisoned(engine)) => {
-                Some(EngineGuard { engine: engine.into_inner(), node: self })
-            }
-            Err(TryLockError::WouldBlock) => None,
-        }
+        Some(EngineGuard { engine: self.engine.try_lock()?, node: self })
     }
 }
 
 /// The locked engine. Leaving it wakes whoever has to carry on: sleeping peers, or the service thread.
 pub(super) struct EngineGuard<'a> {
-    engine: MutexGuard<'a, Engine<SoftHost>>,
+    engine: Guard<'a, Engine<SoftHost>>,
     node: &'a Node,
 }
 
@@ -82,6 +67,15 @@ impl EngineGuard<'_> {
     }
 
     #[inline(never)]
+    fn hand_over(&mut self) {
+        let (host, links) = self.engine.host_and_links();
+        links.wake_sleepers(|link| host.fabric.wake(link));
+        if !matches!(host.schedule, Schedule::Soon) {
+            self.keep_schedule();
+        }
+    }
+
+    #[cold]
     fn keep_schedule(&mut self) {
         if self.host().schedule.would_miss(|| self.pending()) {
             self.wake_service();
@@ -99,9 +93,8 @@ impl Drop for EngineGuard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         let (host, links) = self.engine.host_and_links();
-        links.wake_sleepers(|link| host.fabric.wake(link));
-        if !matches!(host.schedule, Schedule::Soon) {
-            self.keep_schedule();
+        if links.have_news() || !matches!(host.schedule, Schedule::Soon) {
+            self.hand_over();
         }
     }
 }
@@ -141,9 +134,8 @@ impl Membership {
         let mut engine = Engine::new(SoftHost::new(Fabric::new(&switchboard)))?;
         let (host, links) = engine.host_and_links();
         host.fabric.borrow_from_self(links);
-        let engine = Mutex::new(engine);
-        let (waiters, is_stopping) = (AtomicU32::new(0), AtomicBool::new(false));
-        let node = Arc::new(Node { process: Process::current(), engine, waiters, switchboard, is_stopping });
+        let (engine, is_stopping) = (Lock::new(engine), AtomicBool::new(false));
+        let node = Arc::new(Node { process: Process::current(), engine, switchboard, is_stopping });
         let service = std::thread::Builder::new().name("soft0".to_owned()).spawn({
             let node = Arc::clone(&node);
             move || service::run(&node)
