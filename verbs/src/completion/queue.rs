@@ -123,8 +123,17 @@ impl CompletionQueue {
         if let CqRing::Mlx5(ring) = &mut self.ring {
             match take_plain(ring, &self.table) {
                 Ok(completion) => return Some(completion),
-                Err(NotPlain::Nothing) if !ring.idle() || ring.peek().is_none() => return None,
-                Err(_) => {}
+                Err(NotPlain::Nothing) if !ring.idle() => return None,
+                // A software device writes most of its entries during a poll that has found none.
+                Err(NotPlain::Nothing) => {
+                    not_on_a_card();
+                    match take_plain(ring, &self.table) {
+                        Ok(completion) => return Some(completion),
+                        Err(NotPlain::Nothing) => return None,
+                        Err(NotPlain::Other) => {}
+                    }
+                }
+                Err(NotPlain::Other) => {}
             }
         }
         self.poll_in_general();
@@ -142,10 +151,6 @@ impl CompletionQueue {
     #[cold]
     #[inline(never)]
     fn poll_in_general(&mut self) {
-        // A software device writes most of its entries during a poll that has found none.
-        if let CqRing::Mlx5(ring) = &mut self.ring {
-            self.found = take_plain(ring, &self.table).ok();
-        }
         while self.found.is_none() && self.step() {}
     }
 
@@ -236,6 +241,10 @@ impl CompletionQueue {
         }
     }
 }
+
+/// Keeps the branch that calls it out of the way of a card's.
+#[cold]
+fn not_on_a_card() {}
 
 /// Why the poller's fast path has nothing to report.
 enum NotPlain {

@@ -27,6 +27,10 @@ pub(super) unsafe fn advance(tracker: &Tracker, entry: &Entry) -> Step {
         let record = unsafe { shared.take(entry.counter().get()) };
         return Step::Finished(record.map(|record| finish(record, tracker, entry)));
     }
+    if entry.is_for_send_queue() {
+        // SAFETY: passed on to the caller.
+        unsafe { tracker.pass_empty_before(entry.counter()) };
+    }
     // SAFETY: passed on to the caller.
     while let Some(oldest) = unsafe { tracker.oldest() } {
         // Receives fail in order. libmlx5 trusts only the low bits of their counter, and Linux none.

@@ -69,10 +69,14 @@ impl Record {
     }
 
     /// Lets go of the window that the request names, if any, and tells it of the outcome.
-    #[inline]
-    pub(crate) fn settled(mut self, succeeded: bool) -> Self {
-        if self.is_for_window()
-            && let Some(Ok(hold)) = self.buffer.take().map(AnyBuffer::downcast::<WindowHold>)
+    #[inline(always)]
+    pub(crate) fn settled(self, succeeded: bool) -> Self {
+        if self.is_for_window() { self.without_window(succeeded) } else { self }
+    }
+
+    #[cold]
+    fn without_window(mut self, succeeded: bool) -> Self {
+        if let Some(Ok(hold)) = self.buffer.take().map(AnyBuffer::downcast::<WindowHold>)
             && self.operation == Operation::Invalidate
         {
             hold.end_invalidation(succeeded);
@@ -93,6 +97,11 @@ struct Slot {
 const NOT_PLAIN: u32 = 1 << u16::BITS;
 
 impl Slot {
+    #[inline(always)]
+    fn counter(&self) -> WqeCounter {
+        WqeCounter::new(self.position.load(Ordering::Relaxed) as u16)
+    }
+
     /// # Safety
     /// The slot is filled, and is not read again before it has been filled anew.
     #[inline(always)]
@@ -192,6 +201,28 @@ impl Tracker {
         (oldest.slot.position.load(Ordering::Acquire) == u32::from(counter.get())).then_some(oldest)
     }
 
+    /// Lets go of the oldest requests, as far as they lie before `counter` and hold nothing.
+    ///
+    /// # Safety
+    /// The caller is the only consumer.
+    #[inline]
+    pub(crate) unsafe fn pass_empty_before(&self, counter: WqeCounter) {
+        let (slots, mask) = (NonNull::from(&*self.slots).cast(), self.mask);
+        let mut tail = Sequence(self.tail.load(Ordering::Relaxed));
+        let head = Sequence(self.head.0.load(Ordering::Acquire));
+        while tail != head {
+            // SAFETY: both are this tracker's.
+            let slot = unsafe { tail.slot(slots, mask).as_ref() };
+            // SAFETY: a slot between the tail and the head is filled.
+            let (_, buffer) = unsafe { (*slot.request.get()).assume_init_ref() };
+            if buffer.is_some() || !counter.is_after(slot.counter()) {
+                break;
+            }
+            tail = tail.plus(1);
+        }
+        self.tail.store(tail.0, Ordering::Release);
+    }
+
     #[inline(always)]
     fn at_tail(&self) -> Oldest<'_> {
         let tail = Sequence(self.tail.load(Ordering::Relaxed));
@@ -222,7 +253,7 @@ impl Oldest<'_> {
     /// The position of its WQE, which its CQE names.
     #[inline]
     pub(crate) fn position(&self) -> WqeCounter {
-        WqeCounter::new(self.slot.position.load(Ordering::Relaxed) as u16)
+        self.slot.counter()
     }
 
     /// Takes the record, and gives its slot back to the poster.
