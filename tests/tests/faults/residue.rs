@@ -47,7 +47,11 @@ impl Holdings {
             bounds.next().unwrap() - start
         };
         let maps = fs::read_to_string("/proc/self/maps").unwrap();
-        let mapped_bytes = maps.lines().filter(|line| !line.ends_with(']')).map(size).sum();
+        let mapped_bytes = match env::var_os("BAREVERBS_TEST_IS_SANITIZED") {
+            // The sanitizer's allocator keeps mapping more, since it holds freed memory back.
+            Some(_) => 0,
+            None => maps.lines().filter(|line| !line.ends_with(']')).map(size).sum(),
+        };
         Self { heap_bytes, descriptors: fs::read_dir("/proc/self/fd").unwrap().count(), mapped_bytes }
     }
 }
