@@ -7,8 +7,9 @@ use serde::Serialize;
 
 /// What an allocator's slack and a pool's last step may add.
 const SLACK: Footprint = Footprint { resident_kib: 1024, descriptors: 0, mappings: 4 };
-/// Two processes on `soft0` that greet each other at the same moment have a second link.
-const SLACK_PER_PEER: Footprint = Footprint { resident_kib: 768, descriptors: 2, mappings: 1 };
+/// Two processes on `soft0` that greet each other at the same moment have a second link. It holds a socket, the
+/// peer's process and the peer's arena, and maps its rings and a window on that arena.
+const SLACK_PER_PEER: Footprint = Footprint { resident_kib: 768, descriptors: 3, mappings: 2 };
 const MOST_SAMPLES: usize = 4096;
 /// Two for each quarter of the run.
 pub const LEAST_SAMPLES: usize = 8;
@@ -94,5 +95,23 @@ impl std::fmt::Display for Footprint {
             "{} KiB resident, {} descriptors, {} mappings",
             self.resident_kib, self.descriptors, self.mappings
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_second_link_to_each_peer_is_no_growth_but_one_more_descriptor_is() {
+        let one_link_each = Footprint { resident_kib: 16_152, descriptors: 42, mappings: 75 };
+        let two_links_each = Footprint { resident_kib: 16_488, descriptors: 48, mappings: 79 };
+        let verdict = |late| {
+            let mut history = History::default();
+            [one_link_each, late].iter().flat_map(|&held| [held; 4]).for_each(|held| history.add(held));
+            history.check_flat(2)
+        };
+        verdict(two_links_each).unwrap();
+        verdict(Footprint { descriptors: 49, ..two_links_each }).unwrap_err();
     }
 }
