@@ -29,7 +29,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 
-use self::framework::{Case, PinnedSkips, Report, Supervisor, all_cases};
+use self::framework::{Case, PinnedSkips, Report, Supervisor, all_cases, is_known_prefix};
 use crate::Common;
 
 /// Each area's cases, in the order in which they run.
@@ -80,7 +80,7 @@ pub struct Args {
 }
 
 fn known_prefix(prefix: &str) -> Result<String, String> {
-    if all_cases().any(|(name, _)| name.starts_with(prefix)) {
+    if is_known_prefix(prefix) {
         return Ok(prefix.to_owned());
     }
     let mut areas: Vec<_> = AREAS.iter().map(|(area, _)| *area).collect();

@@ -1,3 +1,4 @@
+use std::collections::HashSet;
 use std::fs;
 
 use crate::support::{run, scratch};
@@ -27,6 +28,14 @@ fn soft0_passes_every_case_but_those_that_it_is_known_to_skip() {
 }
 
 #[test]
+fn no_two_cases_share_a_name() {
+    let mut seen = HashSet::new();
+    for name in run("selftest --list").says(&["rc/psn-wrap"]).stdout.lines() {
+        assert!(seen.insert(name.to_owned()), "{name}");
+    }
+}
+
+#[test]
 fn a_filter_is_a_prefix_and_the_report_says_where_it_ran() {
     let facts = [
         "Linux ",
@@ -50,5 +59,11 @@ fn a_case_that_disagrees_with_the_list_of_skips_fails_the_run() {
         "{}",
         outcome.stdout
     );
+}
+
+#[test]
+fn a_list_of_skips_that_is_missing_or_names_no_case_is_refused() {
     run("selftest --skips no-such-file").fails(1, "cannot read the skips in no-such-file");
+    fs::write(scratch("stale-skips"), "rc/\nrc/gone").unwrap();
+    run("selftest --skips stale-skips").fails(1, r#"line 2: no case begins with "rc/gone""#);
 }

@@ -26,6 +26,11 @@ pub fn all_cases() -> impl Iterator<Item = (String, &'static Case)> {
     })
 }
 
+/// Whether the name of any case begins so.
+pub fn is_known_prefix(prefix: &str) -> bool {
+    all_cases().any(|(name, _)| name.starts_with(prefix))
+}
+
 /// The error with which a case says that the device lacks what it is about.
 #[derive(Debug)]
 pub struct Lacks(pub String);
@@ -72,19 +77,10 @@ impl Verdict {
     }
 }
 
+// A unit test that named any case would have them all compiled a second time.
 #[cfg(test)]
 mod tests {
-    use std::collections::HashSet;
-
     use super::*;
-
-    #[test]
-    fn no_two_cases_share_a_name() {
-        let mut seen = HashSet::new();
-        for (name, _) in all_cases() {
-            assert!(seen.insert(name.clone()), "{name}");
-        }
-    }
 
     #[test]
     fn only_a_missing_capability_is_a_skip() {
