@@ -380,7 +380,7 @@ impl Links {
 
     /// Asks every peer for a wake-up at its next news. Make progress once more before sleeping.
     pub fn request_wake_ups(&mut self) {
-        self.all[1..].iter().for_each(|link| link.incoming.request_wake_up());
+        self.all.iter().skip(1).for_each(|link| link.incoming.request_wake_up());
     }
 
     /// Whether any peer has something new to see.
