@@ -18,7 +18,7 @@ ROWS = {
     "poll 16 completions of 1,000 queue pairs": "poll_16",
     "poll an empty queue": "poll_empty",
 }
-INSTRUCTIONS = "cargo bench --quiet --package bareverbs-benches --bench instructions".split()
+INSTRUCTIONS = "cargo run --quiet --release --package bareverbs-benches --bin instructions".split()
 
 
 def ours(output):
@@ -38,7 +38,7 @@ def compare(options):
     prefix, program = conda_forge("rdma-core=65"), TARGET / "libmlx5-costs"
     note("building")
     run(*INSTRUCTIONS, "--no-run")
-    run(*"cargo build --quiet --release --package bareverbs-benches --example best_times".split())
+    run(*"cargo build --quiet --release --package bareverbs-benches --bin best-times".split())
     libraries = [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-libverbs", "-lmlx5"]
     run("gcc", "-O2", "-Wall", "-isystem", prefix / "include", "-o", program, HERE / "libmlx5.c", *libraries)
     if options.prepare:
@@ -49,7 +49,7 @@ def compare(options):
     rounds = []
     for index in range(options.rounds):
         note(f"provider: round {index + 1} of {options.rounds}")
-        rounds.append((ours(run(*pinned, TARGET / "release/examples/best_times")), theirs(run(*libmlx5, "time"))))
+        rounds.append((ours(run(*pinned, TARGET / "release/best-times")), theirs(run(*libmlx5, "time"))))
     our_counts, their_counts = ours(run(*INSTRUCTIONS)), theirs(run(*libmlx5, "step"))
 
     def row(case, peer):

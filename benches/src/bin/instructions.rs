@@ -45,9 +45,9 @@ fn steps(case: &Case) -> nix::Result<usize> {
 }
 
 fn main() -> nix::Result<ExitCode> {
-    // `cargo test --all-targets` runs this in a profile whose counts mean nothing.
-    if !std::env::args().any(|argument| argument == "--bench") {
-        return Ok(ExitCode::SUCCESS);
+    if cfg!(debug_assertions) {
+        eprintln!("error: only the counts of a release build mean anything; add --release");
+        return Ok(ExitCode::FAILURE);
     }
     let markers = steps(&Case { name: "markers", calls: 1, prepare: |_| {}, run: |_| {} })?;
     let check = std::env::args().any(|argument| argument == "--check");
