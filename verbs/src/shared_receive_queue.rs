@@ -110,7 +110,7 @@ impl SharedReceiveQueue {
     }
 
     /// Posts a receive. On a card it neither allocates, locks nor enters the kernel.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn post_receive<P: Sink>(&mut self, id: u64, into: P) -> Result<(), PostError<P>> {
         let counter = match self.admit(&into) {
             Ok(index) => WqeCounter::new(index),

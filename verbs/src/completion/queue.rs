@@ -118,7 +118,7 @@ impl CompletionQueue {
     /// kernel, unless a request has failed or a queue pair has been dropped.
     ///
     /// The completions of one work queue come in the order in which their requests were posted.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn poll(&mut self) -> Option<Completion> {
         if let CqRing::Mlx5(ring) = &mut self.ring {
             match take_plain(ring, &self.table) {

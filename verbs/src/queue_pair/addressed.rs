@@ -102,7 +102,7 @@ pub struct AddressedBatch<'a>(Batch<'a>);
 
 impl AddressedBatch<'_> {
     /// Adds a request. A refusal concerns that request alone.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn post<P: Source>(&mut self, to: &AddressHandle, request: Request<P>) -> Result<(), PostError<P>> {
         self.0.stage_with(|qp| qp.enqueue_addressed(to, request, false))
     }
@@ -128,7 +128,7 @@ macro_rules! addressed_methods {
             }
 
             /// As [`QueuePair::post`], to the destination of `to`.
-            #[inline(always)]
+            #[cfg_attr(not(debug_assertions), inline(always))]
             pub fn post<P: Source>(
                 &mut self,
                 to: &AddressHandle,
@@ -210,7 +210,7 @@ impl DatagramQueuePair {
     }
 
     /// As [`QueuePair::post_receive`]. A datagram that finds no receive is lost.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn post_receive<P: Sink>(&mut self, id: u64, into: P) -> Result<(), PostError<P>> {
         self.qp.post_receive(id, into)
     }

@@ -1,4 +1,7 @@
 //! Posting: the fast path.
+//!
+//! Its entry points, and `poll`, are forced into their callers only where debug assertions are off. A debug build
+//! would copy the whole path to each call, and gain nothing.
 
 pub(crate) mod batch;
 pub(crate) mod deferred;
@@ -15,7 +18,7 @@ impl QueuePair {
     /// Posts a request and rings the doorbell. On a card it neither allocates, locks nor enters the kernel.
     ///
     /// The queue keeps the request's buffer until its completion gives it back; a refusal gives it back now.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn post<P: Source>(&mut self, request: Request<P>) -> Result<(), PostError<P>> {
         if !self.process.is_current() {
             return Err(PostError::new(Refusal::Forked, request.payload));
@@ -24,7 +27,7 @@ impl QueuePair {
     }
 
     /// Posts a receive, which the peer's next send or write with immediate uses up.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn post_receive<P: Sink>(&mut self, id: u64, into: P) -> Result<(), PostError<P>> {
         if let QpRings::Mlx5(qp) = &mut self.rings
             && self.process.is_current()

@@ -83,7 +83,7 @@ impl QueuePair {
 
 impl Batch<'_> {
     /// Adds a request. A refusal concerns that request alone.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn post<P: Source>(&mut self, request: Request<P>) -> Result<(), PostError<P>> {
         let (slots, blocks) = &mut self.stretches;
         if !slots.is_used_up()

@@ -29,7 +29,7 @@ impl SendMark {
 impl QueuePair {
     /// Posts a request with the usual accounting, but rings no doorbell. It starts with the next one, which may
     /// be [taken](mlx5::SendQueue::take_doorbell) from the [raw](Self::raw) queue and rung by another device.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn stage<P: Source>(&mut self, request: Request<P>) -> Result<(), PostError<P>> {
         if !self.process.is_current() {
             return Err(PostError::new(Refusal::Forked, request.payload));
