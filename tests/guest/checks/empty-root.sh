@@ -1,5 +1,5 @@
-# The static command needs no library. In an otherwise empty root it finds and opens an mlx5 device, and names
-# the driver of a device that it has no provider for.
+# The static command needs no library, and no softnic. In an otherwise empty root it finds and opens an mlx5 device,
+# and names the driver of a device that it has no provider for.
 # devices: pci-roce
 # kernels: newest
 # programs: bareverbs-static

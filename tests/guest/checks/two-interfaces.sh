@@ -40,10 +40,12 @@ wait_until grep -qs '^2001:0db8' /sys/class/infiniband/rxe_left/ports/1/gids/2
 copy '[2001:db8::1]:13579' rxe_left
 
 # Only silence has to be waited out, so the other failures get all the time that a slow host needs.
+# The kernel asks for an absent neighbour until the time is up, so that is silence too.
+impatient="send requester -c -d rxe_right --timeout $((5 * PATIENCE)) -a"
 client="send requester -c -d rxe_right --timeout $((60 * PATIENCE)) -a"
 refuses $client 198.51.100.1
 expect '\[Refused\]' refusal.out
-refuses $client 198.51.100.9
+refuses $impatient 198.51.100.9
 expect '\[Unreachable\]' refusal.out
 
 # To the kernel a loopback listener is a wildcard. Ours turns the other end of the link away.
@@ -53,7 +55,7 @@ wait_until is_listening
 refuses $client 198.51.100.1
 expect '\[Rejected\]' refusal.out
 drop_packets left
-refuses send requester -c -d rxe_right --timeout $((5 * PATIENCE)) -a 198.51.100.1
+refuses $impatient 198.51.100.1
 expect '\[TimedOut\]' refusal.out
 pass_packets left
 send requester -c -d rxe_left -a 127.0.0.1
