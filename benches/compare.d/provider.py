@@ -37,8 +37,7 @@ def theirs(output):
 def compare(options):
     prefix, program = conda_forge("rdma-core=65"), TARGET / "libmlx5-costs"
     note("building")
-    run(*INSTRUCTIONS, "--no-run")
-    run(*"cargo build --quiet --release --package bareverbs-benches --bin best-times".split())
+    run(*"cargo build --quiet --release --package bareverbs-benches --bins".split())
     libraries = [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-libverbs", "-lmlx5"]
     run("gcc", "-O2", "-Wall", "-isystem", prefix / "include", "-o", program, HERE / "libmlx5.c", *libraries)
     if options.prepare:
