@@ -65,5 +65,7 @@ fn a_case_that_disagrees_with_the_list_of_skips_fails_the_run() {
 fn a_list_of_skips_that_is_missing_or_names_no_case_is_refused() {
     run("selftest --skips no-such-file").fails(1, "cannot read the skips in no-such-file");
     fs::write(scratch("stale-skips"), "rc/\nrc/gone").unwrap();
-    run("selftest --skips stale-skips").fails(1, r#"line 2: no case begins with "rc/gone""#);
+    let outcome = run("selftest --skips stale-skips");
+    let message = r#"error: cannot read the skips in stale-skips: line 2: no case begins with "rc/gone""#;
+    assert_eq!((outcome.status, outcome.stderr.trim_end()), (Some(1), message));
 }
