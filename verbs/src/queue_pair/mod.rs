@@ -300,7 +300,11 @@ impl Drop for QueuePair {
         if self.process.is_current() {
             self.lease.withdraw();
         }
-        if self.stop().is_ok() {
+        let is_destroyed = match &mut self.rings {
+            QpRings::Rxe(qp) => qp.try_destroy(),
+            QpRings::Mlx5(_) => false,
+        };
+        if is_destroyed || self.stop().is_ok() {
             let queues = if self.room[0].cq.is(&self.room[1].cq) { 1 } else { 2 };
             self.room[..queues].iter_mut().for_each(|room| room.retire(&self.lease));
         } else {

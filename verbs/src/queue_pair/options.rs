@@ -87,7 +87,7 @@ options! {
         /// How long a packet may go unacknowledged before it is sent again, rounded up to 4.096 µs times a
         /// power of two. Anything beyond 2.4 hours means for ever.
         ack_timeout: Duration = Duration::from_millis(67),
-        /// How often it is sent again, at most 7.
+        /// How often it is sent again, at most 7. Soft-RoCE takes 7 to mean for ever.
         retries: u8 = 7,
         /// How long the peer waits before it repeats a message that found no receive here, rounded up to one
         /// of 32 steps from 10 µs to 655 ms.

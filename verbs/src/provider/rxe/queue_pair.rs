@@ -194,6 +194,14 @@ impl QueuePair {
         self.object.context().reset_qp(&self.object)?;
         self.object.context().reset_qp(&self.object)
     }
+
+    /// Destroys the kernel's queue pair, unless a window keeps it alive, and returns whether it has gone.
+    ///
+    /// The kernel completes a receive before it acknowledges the message, and sends nothing once the state is
+    /// RESET or ERROR. So either state can cost the peer its last completion, whereas destroying waits for it.
+    pub(crate) fn try_destroy(&mut self) -> bool {
+        Arc::get_mut(&mut self.object).is_some_and(|sole| sole.object.destroy().is_ok())
+    }
 }
 
 /// Fills the next slot, as a header and the room behind it, and publishes it.
