@@ -15,7 +15,9 @@ use std::time::Duration;
 
 use bareverbs::future::{Connection, Reactor, block_on};
 use bareverbs::task::{Engine, EngineOptions};
-use bareverbs::{Access, Descriptor, Device, Error, ErrorKind, RemoteBuffer, Request, Result, cm::CmOptions};
+use bareverbs::{
+    Access, Descriptor, Device, Error, ErrorKind, RemoteBuffer, Request, Result, Status, cm::CmOptions,
+};
 use clap::{Parser, ValueEnum};
 
 const PIECE_BYTES: usize = 1 << 20;
@@ -74,9 +76,12 @@ fn serve(reactor: &Reactor, address: &str, path: &Path) -> Result<(u64, u32)> {
         step(tell(&client, piece.len() as u32))?;
         if piece.is_empty() {
             let checksum = checksum.finalize();
-            // The client leaves once it has the checksum, which may be before this send has been acknowledged.
-            let _last = client.submit(Request::send_with_immediate((), checksum))?;
-            step(client.closed())?;
+            // The client leaves once it has the checksum. If that is before its acknowledgement has got through,
+            // the send is flushed.
+            let last = step(client.run(Request::send_with_immediate((), checksum)))?;
+            if last.status() != Status::Flushed {
+                last.check()?;
+            }
             return Ok((total, checksum));
         }
         step(hear(&client))?;
