@@ -24,16 +24,20 @@ copy() {
     cmp original copy
 }
 
+# The first connection must find its neighbour. Over this link the answer comes so soon that the kernel misses it.
+pair "send responder -c -d rxe_left --listen-addr 198.51.100.1" \
+    "send requester -c -d rxe_right --timeout $((10 * PATIENCE)) -a 198.51.100.1"
+
 head -c 300000 /dev/urandom > original
-copy 198.51.100.1:13579 rxe_right
 before=$(counter completer_retry_err)
-for end in left right; do tc qdisc add dev $end root netem loss 3%; done
+# Only the server's packets are lost, since nothing repeats a leaving client's last acknowledgement and farewell.
+tc qdisc add dev left root netem loss 3% seed 1
 copy 198.51.100.1:13579 rxe_right
 dropped=$(tc -s qdisc show dev left | sed -n 's/.*dropped \([0-9]*\).*/\1/p')
 retries=$(($(counter completer_retry_err) - before))
 echo "$dropped packets of data dropped, $retries retransmissions, $(counter duplicate_request) duplicate requests"
 [ "$dropped" -gt 0 ] && [ "$retries" -gt 0 ] || fail "the link has lost nothing, or nothing was sent again"
-for end in left right; do pass_packets $end; done
+pass_packets left
 
 ip address add 2001:db8::1/64 dev left
 wait_until grep -qs '^2001:0db8' /sys/class/infiniband/rxe_left/ports/1/gids/2

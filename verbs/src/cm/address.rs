@@ -1,12 +1,34 @@
 //! From what the caller writes to what the connection manager takes.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::time::{Duration, Instant};
 
 use bareverbs_uverbs::cm::{self, Address, abi};
 use bareverbs_uverbs::wait_readable;
 
 use super::{CmOptions, failure};
 use crate::{Device, Error, ErrorKind, GidEntry, GidKind, LinkLayer, Port, Result, devices};
+
+/// How long the kernel is given for one try at an address. It misses a neighbour's answer that comes at once, as
+/// over a veth pair, and looks again only when its time is up. So the first try is short, and each later one longer.
+pub(super) struct ResolvingTime(Duration);
+
+impl ResolvingTime {
+    pub(super) const FIRST: Self = Self(Duration::from_millis(100));
+
+    pub(super) fn get(&self) -> Duration {
+        self.0
+    }
+
+    /// Returns whether `event` only says that this time is up. The next try then gets twice as much.
+    pub(super) fn renew(&mut self, event: &abi::Event) -> bool {
+        let is_up = event.event == abi::event::ADDR_ERROR && event.status == -libc::ETIMEDOUT;
+        if is_up {
+            self.0 = self.0.saturating_mul(2);
+        }
+        is_up
+    }
+}
 
 /// Looks a name up, and returns its addresses with IPv4 first. There is at least one.
 pub(crate) fn look_up(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
@@ -144,14 +166,18 @@ impl Device {
 
 fn adapter_towards(address: SocketAddr) -> Result<abi::QueryAddrResponse> {
     let (manager, timeout) = (open_kernel_manager()?, CmOptions::new().timeout);
-    let id = manager.create_id(1)?;
-    id.resolve_address(None, Address::Ip(address), timeout).map_err(failure::of_resolving)?;
-    wait_readable(std::os::fd::AsFd::as_fd(&manager), timeout)?;
-    match manager.take_event()? {
-        Some((event, _)) if event.event == abi::event::ADDR_RESOLVED => Ok(id.addresses()?),
-        Some((event, _)) => Err(failure::of_event(&event)),
-        None => Err(failure::unresolved(timeout)),
+    let (start, mut time) = (Instant::now(), ResolvingTime::FIRST);
+    while let Some(left) = timeout.checked_sub(start.elapsed()) {
+        let id = manager.create_id(1)?;
+        id.resolve_address(None, Address::Ip(address), time.get()).map_err(failure::of_resolving)?;
+        wait_readable(std::os::fd::AsFd::as_fd(&manager), left)?;
+        match manager.take_event()? {
+            Some((event, _)) if event.event == abi::event::ADDR_RESOLVED => return Ok(id.addresses()?),
+            Some((event, _)) if !time.renew(&event) => return Err(failure::of_event(&event)),
+            _ => {}
+        }
     }
+    Err(failure::unresolved(timeout))
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 
 use bareverbs_uverbs::cm::{self, Address, Id, abi};
 
+use super::address::ResolvingTime;
 use super::ip_header::IpHeader;
 use super::{CmOptions, address, failure};
 use crate::{Device, Error, ErrorKind, Port, Result};
@@ -15,11 +16,17 @@ pub(super) struct Attempt {
     ports: Vec<Port>,
     /// The routing table chose another adapter, so this one's address is now given as the source.
     insists_on_device: bool,
+    pub(super) resolving_time: ResolvingTime,
 }
 
 impl Attempt {
     pub(super) fn new(device: &Device, peers: Vec<SocketAddr>) -> Result<Self> {
-        Ok(Self { peers: peers.into(), ports: device.ports()?, insists_on_device: false })
+        Ok(Self {
+            peers: peers.into(),
+            ports: device.ports()?,
+            insists_on_device: false,
+            resolving_time: ResolvingTime::FIRST,
+        })
     }
 
     /// The address that is being tried.
@@ -48,7 +55,7 @@ impl Attempt {
             }
             _ => source.map(|ip| address::qualify((ip, 0).into(), &self.ports)),
         };
-        id.resolve_address(source, peer, options.timeout).map_err(failure::of_resolving)?;
+        id.resolve_address(source, peer, self.resolving_time.get()).map_err(failure::of_resolving)?;
         Ok(id)
     }
 
@@ -63,7 +70,7 @@ impl Attempt {
             self.peers.len() > 1 && matches!(failure.kind(), ErrorKind::Unreachable | ErrorKind::Refused);
         if goes_on {
             self.peers.pop_front();
-            self.insists_on_device = false;
+            (self.insists_on_device, self.resolving_time) = (false, ResolvingTime::FIRST);
         }
         goes_on
     }

@@ -128,6 +128,12 @@ impl Entry {
                     return Err(failure::other_adapter(&found));
                 }
             }
+            (event::ADDR_ERROR, Phase::Resolving) => {
+                if !self.attempt.as_mut().is_some_and(|attempt| attempt.resolving_time.renew(&raw)) {
+                    return Err(failure::of_event(&raw));
+                }
+                self.dial(raw.uid, around.manager)?;
+            }
             (event::ROUTE_RESOLVED, Phase::Resolving) => {
                 self.attempt.as_ref().ok_or_else(failure::ended)?.send_request(
                     self.id()?,
