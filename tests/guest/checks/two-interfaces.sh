@@ -47,8 +47,12 @@ copy '[2001:db8::1]:13579' rxe_left
 # The kernel asks for an absent neighbour until the time is up, so that is silence too.
 impatient="send requester -c -d rxe_right --timeout $((5 * PATIENCE)) -a"
 client="send requester -c -d rxe_right --timeout $((60 * PATIENCE)) -a"
+# A neighbour that answers only after several tries is still reached, so this is a refusal.
+ip neighbour flush dev right
+delay_packets right
 refuses $client 198.51.100.1
 expect '\[Refused\]' refusal.out
+pass_packets right
 refuses $impatient 198.51.100.9
 expect '\[Unreachable\]' refusal.out
 

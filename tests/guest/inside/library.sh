@@ -72,8 +72,9 @@ refuses() {
     [ $status = 1 ] || { cat refusal.out; fail "status $status, not 1, from: $*"; }
 }
 
-# drop_packets INTERFACE, pass_packets INTERFACE: silences what an interface sends, and undoes that.
+# Each takes an interface, and acts on what it sends: drops it, holds it for half a second, or undoes either.
 drop_packets() { tc qdisc add dev "$1" root netem loss 100%; }
+delay_packets() { tc qdisc add dev "$1" root netem delay 500ms; }
 pass_packets() { tc qdisc del dev "$1" root; }
 
 # What stands before a command to run it as an ordinary user, with the common limit of 8 MiB on locked memory.
