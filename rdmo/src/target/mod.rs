@@ -171,7 +171,8 @@ impl Target {
     }
 
     /// Runs the callbacks that are due, and takes the next answer that has none. It fails once the connection
-    /// has ended and every answer has been taken.
+    /// has ended and every answer has been taken. To spare system calls, it looks for a disconnect or a removed
+    /// device only once a millisecond.
     pub fn poll(&mut self) -> Result<Option<Answer>> {
         self.next_answer(Duration::ZERO)
     }

@@ -40,7 +40,9 @@ fn operate(stage: &Stage, worker: std::net::SocketAddr, memory: &mut Option<Expo
         stage.step();
         Ok(target.mr_deregister(region)?)
     })();
-    if let Err(end) = target.poll() {
+    // A target asks the connection manager once a millisecond, and only in a call that finds no completion.
+    thread::sleep(Duration::from_millis(1));
+    if let Err(end) = target.poll().and_then(|_| target.poll()) {
         stage.note(end);
     }
     outcome
