@@ -3,7 +3,6 @@
 # kernels: newest
 # programs: device_for
 
-load_module veth sch_netem
 ip netns add beyond
 ip link add near type veth peer name far netns beyond
 trap 'rdma link delete rxe_near; ip link delete near; ip netns delete beyond' EXIT

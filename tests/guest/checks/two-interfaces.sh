@@ -3,7 +3,6 @@
 # kernels: newest
 # programs: copy_file send
 
-load_module veth sch_netem
 ip link add left type veth peer name right
 trap 'rdma link delete rxe_left; rdma link delete rxe_right; ip link delete left' EXIT
 attach() {
